@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: setup run test lint format typecheck
+
+setup: $(INSTALLED)
+
+# openpi-client is only a test's client. It asks for NumPy 1, which it does not need.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps openpi-client==0.1.2
+	touch $@
+
+run: setup
+	@echo "Serving the small DreamZero test checkpoint. Its weights are random, so its actions mean nothing."
+	$(BIN)/worldsvc serve tests/data/dreamzero/checkpoint $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# mypy cannot follow the mapping of state/ and adapters/ into the package, so it checks a copy laid out as installed.
+typecheck: setup
+	rm -rf build/typecheck/worldsvc && mkdir -p build/typecheck
+	cp -Rp worldsvc build/typecheck/ && cp -Rp state adapters build/typecheck/worldsvc/
+	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p worldsvc
