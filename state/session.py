@@ -1,0 +1,53 @@
+"""Everything that one session holds."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from worldsvc.state.accounting import device_bytes
+from worldsvc.state.buffers import LatentBuffer
+
+
+class SessionState:
+    """Named objects, and a dict of `attrs` for anything small. Both are counted.
+
+    A tensor stored here is never written again: a step stores a new one in its place. So a copy of the references is
+    a complete copy of the session.
+    """
+
+    def __init__(self) -> None:
+        self.attrs: dict[str, Any] = {}
+        self._objects: dict[str, Any] = {}
+
+    def put(self, name: str, obj: object) -> None:
+        self._objects[name] = obj
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._objects.get(name, default)
+
+    def items(self) -> dict[str, Any]:
+        """The objects by name, and the attrs under `attrs`."""
+        return {**self._objects, "attrs": self.attrs}
+
+    def nbytes_by_device(self) -> dict[str, int]:
+        """The bytes of the objects and the attrs, each storage once."""
+        return device_bytes((self._objects, self.attrs))
+
+    def clear(self) -> None:
+        self._objects, self.attrs = {}, {}
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Undo every change if the block raises, or if the generator that runs it is closed."""
+        before = _copy_containers(self._objects), _copy_containers(self.attrs)
+        try:
+            yield
+        except BaseException:
+            self._objects, self.attrs = before
+            raise
+
+
+def _copy_containers(values: dict[str, Any]) -> dict[str, Any]:
+    mutable = (LatentBuffer, list, dict, set)
+    return {name: copy.copy(value) if isinstance(value, mutable) else value for name, value in values.items()}
