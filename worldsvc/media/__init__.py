@@ -1,0 +1,1 @@
+"""Images and video on their way in and out. Internal."""

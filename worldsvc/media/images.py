@@ -1,0 +1,31 @@
+"""Pictures as people send them."""
+
+import io
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 64_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")
+
+
+def decode_image(data: bytes, max_pixels: int = MAX_PIXELS) -> NDArray[np.uint8]:
+    """An image file as upright RGB [H, W, 3], with transparency laid over white. Raises ValueError with the reason."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > max_pixels:  # Known from the header, before any pixel is decoded.
+                raise ValueError(f"{image.width}x{image.height} is more than the {max_pixels} pixels allowed")
+            return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
+    except UnidentifiedImageError as error:
+        raise ValueError("the bytes are not a JPEG, PNG, WebP, BMP or GIF image") from error
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"the image cannot be decoded: {error}") from error
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

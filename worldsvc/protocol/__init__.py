@@ -1,0 +1,1 @@
+"""What crosses a socket: the codec, model descriptions and errors. Internal, and free of torch."""

@@ -1,0 +1,47 @@
+"""The errors that users see. Their messages name the cause and carry no traceback."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    """Stable names for what went wrong."""
+
+    BAD_MESSAGE = "bad_message"
+    BAD_INPUT = "bad_input"
+    UNKNOWN_MODEL = "unknown_model"
+    UNKNOWN_MODE = "unknown_mode"
+    UNKNOWN_SESSION = "unknown_session"
+    SESSION_LOST = "session_lost"
+    TOO_MANY_SESSIONS = "too_many_sessions"
+    OUT_OF_MEMORY = "out_of_memory"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal"
+
+
+class ServiceError(Exception):
+    """A request was refused or failed. `field` names the input at fault, where there is one."""
+
+    def __init__(self, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.field = code, message, field
+
+    def as_map(self) -> dict[str, str | None]:
+        return {"code": str(self.code), "message": self.message, "field": self.field}
+
+
+class StartupError(Exception):
+    """A checkpoint or a setting keeps a command from starting. The message is one line."""
+
+
+def bad_input(field: str, problem: str) -> ServiceError:
+    return ServiceError(Code.BAD_INPUT, f"{field}: {problem}", field)
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A user's value as it may be quoted in a message or a log: escaped, and cut short."""
+    text = repr(value[: limit + 1] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    return " ".join(str(error).split())[:limit] or type(error).__name__

@@ -1,0 +1,18 @@
+"""Byte counts as people type and read them."""
+
+import re
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def parse_bytes(text: str) -> int:
+    """`64MiB`, `4 GiB`, `4G`, `4gb` or `1.5g`. Every unit is a power of 1024, as memory is sold."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
+    if match is None:
+        raise ValueError(f"{text!r} is not a size such as 512MiB or 40GiB")
+    return int(float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())))
+
+
+def format_bytes(count: int, largest: str = "TiB") -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, _UNITS.index(largest))
+    return f"{count / 1024**power:.1f} {_UNITS[power]}" if power else f"{count} B"
