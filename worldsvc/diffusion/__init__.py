@@ -1,0 +1,1 @@
+"""The diffusion core that every model family shares. Internal."""

@@ -1,0 +1,63 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+import yaml
+from huggingface_hub import errors as hub_errors
+
+from worldsvc.protocol.errors import StartupError, one_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Repository:
+    """A file of a hub repository is downloaded when it is first asked for, so nothing unused is fetched."""
+
+    def __init__(self, location: str | Path) -> None:
+        self.location = str(location)
+        folder = Path(location).expanduser()
+        self._folder = folder if folder.is_dir() else None
+        if self._folder is None and not _HUB_ID.fullmatch(self.location):
+            raise StartupError(f"{self.location} is not a folder or a hub id")
+
+    @property
+    def name(self) -> str:
+        return self._folder.resolve().name if self._folder else self.location
+
+    def find(self, name: str) -> Path | None:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise StartupError(f"{self.location} names a file outside itself: {name}")
+        if self._folder is not None:
+            return self._folder / name if (self._folder / name).is_file() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.location, name))
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
+        except hub_errors.GatedRepoError as error:
+            raise StartupError(f"{self.location} is gated: accept its terms, then run `hf auth login`") from error
+        except hub_errors.LocalEntryNotFoundError as error:
+            if huggingface_hub.try_to_load_from_cache(self.location, "config.json"):
+                return None  # Offline, with a cached copy that has no such file.
+            raise StartupError(f"{self.location} is not a folder, and the hub does not provide it") from error
+        except (hub_errors.HfHubHTTPError, OSError, ValueError) as error:
+            problem = f"{self.location} is not a folder, and the hub does not provide its {name}"
+            raise StartupError(f"{problem}: {one_line(error)}") from error
+
+    def file(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            raise StartupError(f"{self.location} has no {name}")
+        return path
+
+    def document(self, name: str) -> Any:
+        """A JSON or YAML file's content."""
+        path = self.file(name)
+        try:
+            if path.suffix == ".json":
+                return json.loads(path.read_bytes())
+            return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise StartupError(f"cannot read {path}: {one_line(error)}") from error

@@ -1,0 +1,38 @@
+"""Sinusoidal codes: rotary positions and timestep features.
+
+Angles are worked out on the host in float64, once for each chunk, so they stay exact at any position. Only their
+float32 cosines and sines reach the device.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def angles(positions: Sequence[float], width: int) -> Tensor:
+    """The angle of each channel pair at each position: float64 [positions, width / 2], on the host."""
+    exponents = torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width
+    return torch.outer(torch.tensor(positions, dtype=torch.float64, device="cpu"), 10000.0**-exponents)
+
+
+def video_angles(frames: Sequence[int], rows: int, columns: int, head_dim: int) -> Tensor:
+    """Angles for tokens ordered by frame, row and column: [tokens, head_dim / 2]."""
+    spatial = 2 * (head_dim // 6)
+    axes = (
+        angles(frames, head_dim - 2 * spatial)[:, None, None],
+        angles(range(rows), spatial)[None, :, None],
+        angles(range(columns), spatial)[None, None, :],
+    )
+    return torch.cat([axis.expand(len(frames), rows, columns, -1) for axis in axes], dim=-1).flatten(0, 2)
+
+
+def rotation(token_angles: Tensor, device: torch.device) -> Tensor:
+    """What `rotate` needs: float32 [tokens, 1, head_dim / 2, 2], cosine then sine."""
+    return torch.stack([token_angles.cos(), token_angles.sin()], dim=-1)[:, None].float().to(device)
+
+
+def rotate(heads: Tensor, by: Tensor) -> Tensor:
+    """Turn the adjacent channel pairs of `heads` [B, tokens, heads, head_dim], in float32."""
+    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.view_as_complex(by)).flatten(-2).to(heads.dtype)

@@ -1,0 +1,84 @@
+"""Wan's text path: cleaning, tokenising and umT5."""
+
+import html
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import ftfy
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import UMT5Config, UMT5EncoderModel
+
+from worldsvc.protocol.errors import StartupError
+
+_NATIVE_NAMES = {
+    r"^umt5\.shared": "token_embedding",
+    r"^umt5\.encoder\.final_layer_norm": "norm",
+    r"^umt5\.encoder\.block": "blocks",
+    r"layer\.0\.layer_norm": "norm1",
+    r"layer\.1\.layer_norm": "norm2",
+    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
+    r"layer\.0\.SelfAttention": "attn",
+    r"layer\.1\.DenseReluDense\.wi_0": "ffn.gate.0",
+    r"layer\.1\.DenseReluDense\.wi_1": "ffn.fc1",
+    r"layer\.1\.DenseReluDense\.wo": "ffn.fc2",
+}
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """The defaults are umT5-XXL's."""
+
+    vocab: int = 256384
+    dim: int = 4096
+    dim_attn: int = 4096
+    dim_ffn: int = 10240
+    num_heads: int = 64
+    num_layers: int = 24
+    num_buckets: int = 32
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, config: TextConfig) -> None:
+        super().__init__()
+        self.umt5 = UMT5EncoderModel(
+            UMT5Config(
+                vocab_size=config.vocab,
+                d_model=config.dim,
+                d_kv=config.dim_attn // config.num_heads,
+                d_ff=config.dim_ffn,
+                num_heads=config.num_heads,
+                num_layers=config.num_layers,
+                relative_attention_num_buckets=config.num_buckets,
+                dropout_rate=0.0,
+            )
+        )
+
+    def forward(self, ids: tuple[int, ...]) -> Tensor:
+        """One row for each token: [1, tokens, dim]. Padding would be masked, so it is never fed."""
+        rows: Tensor = self.umt5(torch.tensor([ids], device=self.umt5.device)).last_hidden_state
+        return rows
+
+    @staticmethod
+    def native_name(name: str) -> str:
+        """A parameter's name in Wan's own files."""
+        for pattern, replacement in _NATIVE_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+
+class PromptTokenizer:
+    def __init__(self, file: Path, length: int) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(file))
+        except Exception as error:  # The library raises nothing more specific.
+            raise StartupError(f"cannot read the tokenizer {file}: {error}") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(length)
+
+    def __call__(self, text: str) -> tuple[int, ...]:
+        """The ids of the cleaned text, with the end token and without padding."""
+        cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
+        return tuple(self._tokenizer.encode(cleaned).ids)

@@ -1,0 +1,221 @@
+"""The Wan transformer, with a causal cache that belongs to the caller. Parameters have Wan's released names.
+
+It works on tokens, so an adapter can append its own (actions, a robot's state) between `embed` and `run`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from worldsvc.diffusion import rope
+from worldsvc.diffusion.attention import Context, CrossAttention, SelfAttention
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.slices import Slices
+
+PATCH = 2  # A token covers PATCH x PATCH latent pixels of one frame.
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    dim: int
+    ffn_dim: int
+    num_heads: int
+    num_layers: int
+    in_dim: int
+    out_dim: int
+    freq_dim: int = 256
+    text_dim: int = 4096
+    image_dim: int | None = None  # The width of CLIP's tokens, for models that read them.
+    eps: float = 1e-6
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.num_heads
+
+    def kv_elements(self, tokens: int) -> int:
+        """How many numbers the keys and values of all layers take, in a cache or a context."""
+        return self.num_layers * 2 * tokens * self.dim
+
+
+@dataclass(frozen=True)
+class Time:
+    """The embeddings of a pass's distinct timesteps."""
+
+    embedding: Tensor  # [timesteps, dim]
+    modulation: Tensor  # [timesteps, 6, dim]
+    row_of_token: Tensor | None  # [tokens], or None where all tokens share one timestep
+
+    def spread(self, rows: Tensor, tokens: int) -> tuple[Tensor, ...]:
+        """Split `rows` [timesteps, n, dim] into n tensors that broadcast over the first `tokens` tokens."""
+        return (rows if self.row_of_token is None else rows[self.row_of_token[:tokens]]).unbind(1)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """All that a pass reads besides its tokens."""
+
+    time: Time
+    rotation: Tensor  # From `rope.rotation`.
+    contexts: Sequence[Context] = ()
+    cache: Sequence[Tensor] = ()  # Blocks from `commit`, oldest first.
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    return torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale)
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__()
+        dim, self.eps, self.layer = config.dim, config.eps, layer
+        self.modulation = nn.Parameter(torch.zeros(1, 6, dim))
+        self.self_attn = SelfAttention(dim, config.num_heads, config.eps)
+        self.norm3 = nn.LayerNorm(dim, config.eps)
+        self.cross_attn = CrossAttention(dim, config.num_heads, config.eps, config.image_dim is not None)
+        self.ffn = nn.Sequential(nn.Linear(dim, config.ffn_dim), nn.GELU("tanh"), nn.Linear(config.ffn_dim, dim))
+
+    def attend(self, x: Tensor, conditions: Conditions, workspace: Workspace) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The block's first half, self-attention. Also returns the keys and values of `x`."""
+        shift, scale, gate, *_ = self._modulations(x, conditions.time)
+        cached = [block[self.layer] for block in conditions.cache]
+        attended, kv = self.self_attn(modulate(x, shift, scale, self.eps), conditions.rotation, cached, workspace)
+        return torch.addcmul(x, attended, gate), kv
+
+    def refine(self, x: Tensor, conditions: Conditions) -> Tensor:
+        """The second half: cross-attention, and the feed-forward layers."""
+        *_, shift, scale, gate = self._modulations(x, conditions.time)
+        if conditions.contexts:
+            x = x + self.cross_attn(self.norm3(x), conditions.contexts, self.layer)
+        return torch.addcmul(x, self.ffn(modulate(x, shift, scale, self.eps)), gate)
+
+    def keys_and_values(self, x: Tensor, conditions: Conditions) -> tuple[Tensor, Tensor]:
+        shift, scale, *_ = self._modulations(x, conditions.time)
+        return self.self_attn.keys_and_values(modulate(x, shift, scale, self.eps), conditions.rotation)
+
+    def _modulations(self, x: Tensor, time: Time) -> tuple[Tensor, ...]:
+        return time.spread(self.modulation + time.modulation, x.shape[1])
+
+
+class Head(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.eps = config.eps
+        self.modulation = nn.Parameter(torch.zeros(1, 2, config.dim))
+        self.head = nn.Linear(config.dim, config.out_dim * PATCH**2)
+
+    def forward(self, x: Tensor, time: Time) -> Tensor:
+        shift, scale = time.spread(self.modulation + time.embedding[:, None], x.shape[1])
+        patches: Tensor = self.head(modulate(x, shift, scale, self.eps))
+        return patches
+
+
+class ImageEmbedding(nn.Module):
+    def __init__(self, width: int, dim: int) -> None:
+        super().__init__()
+        self.proj = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, dim), nn.LayerNorm(dim)
+        )
+
+
+class WanTransformer(nn.Module):
+    def __init__(self, config: TransformerConfig, workspace: Workspace | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.workspace = workspace or Workspace()
+        dim = config.dim
+        self.patch_embedding = nn.Conv3d(config.in_dim, dim, (1, PATCH, PATCH), stride=(1, PATCH, PATCH))
+        self.text_embedding = nn.Sequential(nn.Linear(config.text_dim, dim), nn.GELU("tanh"), nn.Linear(dim, dim))
+        self.time_embedding = nn.Sequential(nn.Linear(config.freq_dim, dim), nn.SiLU(), nn.Linear(dim, dim))
+        self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(dim, 6 * dim))
+        if config.image_dim is not None:
+            self.img_emb = ImageEmbedding(config.image_dim, dim)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
+        self.head = Head(config)
+
+    def embed(self, latents: Tensor) -> Tensor:
+        """Latents [B, in_dim, F, H, W] as tokens [B, tokens, dim], ordered by frame, row and column."""
+        batch, channels, frames, height, width = latents.shape
+        patches = latents.reshape(batch, channels, frames, height // PATCH, PATCH, width // PATCH, PATCH)
+        patches = patches.permute(0, 2, 3, 5, 1, 4, 6).reshape(batch, -1, channels * PATCH**2)
+        return functional.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
+
+    def embed_time(self, timesteps: Sequence[float], tokens: Sequence[int] = ()) -> Time:
+        """Embed timesteps on the 0..1000 scale. With several, `tokens` says how many successive tokens take each."""
+        weight = self.patch_embedding.weight
+        distinct = list(dict.fromkeys(timesteps))
+        angles = rope.angles(distinct, self.config.freq_dim)
+        embedding = self.time_embedding(torch.cat([angles.cos(), angles.sin()], dim=1).float().to(weight))
+        row_of_token = None
+        if len(distinct) > 1:
+            rows = [distinct.index(step) for step, count in zip(timesteps, tokens, strict=True) for _ in range(count)]
+            row_of_token = torch.tensor(rows, device=weight.device)
+        return Time(embedding, self.time_projection(embedding).unflatten(1, (6, -1)), row_of_token)
+
+    def text_context(self, rows: Tensor, padded_to: int = 0) -> Context:
+        """Project a text encoder's rows [B, n, text_dim], as if rows of zeros followed up to `padded_to`.
+
+        Wan attends to that padding. Its rows are all equal, so one stands for them, with log(count) on its logit.
+        """
+        bias = None
+        if (padding := padded_to - rows.shape[1]) > 0:
+            rows = functional.pad(rows, (0, 0, 0, 1))
+            bias = rows.new_zeros(1, 1, 1, rows.shape[1])
+            bias[..., -1] = math.log(padding)
+        embedded = self.text_embedding(rows)
+        return Context(torch.stack([block.cross_attn.project_text(embedded) for block in self._blocks]), bias)
+
+    def image_context(self, features: Tensor) -> Context:
+        """Project CLIP's tokens [B, n, image_dim]."""
+        embedded = self.img_emb.proj(features)
+        return Context(torch.stack([block.cross_attn.project_image(embedded) for block in self._blocks]))
+
+    def run(self, tokens: Tensor, *branches: Conditions) -> Slices[list[Tensor]]:
+        """Pass tokens [B, tokens, dim] through every block, once for each branch of guidance.
+
+        Each token sees the whole cache and all the others. Branches differ only in their contexts, and in what those
+        made of the same cached frames. No context is read before the first self-attention, so they share it.
+        """
+        first, *others = self._blocks
+        shared, _ = first.attend(tokens, branches[0], self.workspace)
+        results = []
+        for conditions in branches:
+            hidden = first.refine(shared, conditions)
+            for block in others:
+                yield
+                hidden = block.refine(block.attend(hidden, conditions, self.workspace)[0], conditions)
+            results.append(hidden)
+            yield
+        return results
+
+    def commit(self, latents: Tensor, conditions: Conditions) -> Slices[list[Tensor]]:
+        """The cache blocks of clean latents: [layers, 2, B, tokens, heads, head_dim] for each frame.
+
+        Each block owns its storage, so dropping a frame from a cache frees it.
+        """
+        tokens = self.embed(latents)
+        *inner, last = self._blocks
+        parts: list[Tensor] = []
+        for block in inner:
+            tokens, kv = block.attend(tokens, conditions, self.workspace)
+            tokens = block.refine(tokens, conditions)
+            parts.extend(kv)
+            yield
+        parts.extend(last.keys_and_values(tokens, conditions))  # Nothing reads the last block's output.
+        by_frame = zip(*(part.chunk(latents.shape[2], dim=1) for part in parts), strict=True)
+        return [torch.stack(frame).unflatten(0, (-1, 2)) for frame in by_frame]
+
+    def flow(self, hidden: Tensor, time: Time, like: Tensor) -> Tensor:
+        """Read the flow [B, out_dim, F, H, W] from the video tokens that lead `hidden`. `like` gives F, H and W."""
+        batch, _, frames, height, width = like.shape
+        rows, columns = height // PATCH, width // PATCH
+        patches: Tensor = self.head(hidden[:, : frames * rows * columns], time)
+        patches = patches.view(batch, frames, rows, columns, PATCH, PATCH, -1)
+        return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(batch, -1, frames, height, width)
+
+    @property
+    def _blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]

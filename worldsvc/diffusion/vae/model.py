@@ -1,0 +1,164 @@
+"""The Wan VAE as two streams, an encoder and a decoder, whose caches belong to the caller."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from worldsvc.diffusion.vae import layers
+from worldsvc.diffusion.vae.config import VaeConfig
+from worldsvc.diffusion.vae.layers import CausalConv, History, ResidualUnit
+from worldsvc.slices import Slices, finish
+
+FRAMES_PER_LATENT = 4
+
+# The newest input frames of each causal layer. Empty starts a stream; after that the shapes never change.
+VaeCache: TypeAlias = Sequence[Tensor]
+
+
+class Stage(nn.Module):
+    """Residual units at one resolution, then the change to the next."""
+
+    def __init__(
+        self,
+        widths: tuple[int, int],
+        units: int,
+        resample: nn.Module | None,
+        shortcut: Callable[[Tensor, Tensor], Tensor] | None,
+    ) -> None:
+        super().__init__()
+        self.units = nn.ModuleList(ResidualUnit(widths[min(index, 1)], widths[1]) for index in range(units))
+        self.resample = resample
+        self.shortcut = shortcut
+
+    def forward(self, x: Tensor, history: History) -> Slices[Tensor]:
+        hidden = x
+        for unit in self.units:
+            hidden = unit(hidden, history)
+            yield
+        if self.resample is not None:
+            hidden = self.resample(hidden, history)
+        return hidden if self.shortcut is None else hidden + self.shortcut(x, hidden)
+
+
+class Middle(nn.ModuleList):
+    def __init__(self, width: int) -> None:
+        super().__init__([ResidualUnit(width, width), layers.FrameAttention(width), ResidualUnit(width, width)])
+
+    def forward(self, x: Tensor, history: History) -> Slices[Tensor]:
+        for layer in self:
+            x = layer(x, history)
+            yield
+        return x
+
+
+class Coder(nn.Module):
+    """An encoder or a decoder. They differ in their stages, and in which side of them the middle lies."""
+
+    def __init__(self, channels: tuple[int, int], widths: list[int], stages: list[Stage], encodes: bool) -> None:
+        super().__init__()
+        self.conv_in = CausalConv(channels[0], widths[0])
+        self.stages = nn.ModuleList(stages)
+        self.middle = Middle(widths[-1] if encodes else widths[0])
+        self.norm_out, self.conv_out = layers.Norm(widths[-1]), CausalConv(widths[-1], channels[1])
+        self._body = [*stages, self.middle] if encodes else [self.middle, *stages]
+
+    def forward(self, x: Tensor, cache: VaeCache) -> Slices[tuple[Tensor, VaeCache]]:
+        history = History(cache)
+        x = self.conv_in.stream(x, history)
+        for part in self._body:
+            x = yield from part(x, history)
+        return self.conv_out.stream(functional.silu(self.norm_out(x)), history), history.next_cache
+
+
+def _encoder(config: VaeConfig) -> Coder:
+    widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
+    stages = []
+    for index, halves_time in enumerate((*config.halves_time, False)):
+        is_last = index == len(config.halves_time)
+        resample = None if is_last else layers.Downsample(widths[index + 1], halves_time)
+        shortcut = partial(layers.average_down, time_factor=1 + halves_time) if config.is_residual else None
+        stages.append(Stage((widths[index], widths[index + 1]), config.num_res_blocks, resample, shortcut))
+    return Coder((3 * config.patch_size**2, 2 * config.z_dim), widths, stages, encodes=True)
+
+
+def _decoder(config: VaeConfig) -> Coder:
+    widths = [config.decoder_base_dim * factor for factor in (config.dim_mult[-1], *reversed(config.dim_mult))]
+    stages, width, units = [], widths[0], config.num_res_blocks + 1
+    for out_width, doubles_time in zip(widths[1:-1], reversed(config.halves_time), strict=True):
+        next_width = out_width if config.is_residual else out_width // 2
+        shortcut = partial(layers.duplicate_up, time_factor=1 + doubles_time) if config.is_residual else None
+        stages.append(Stage((width, out_width), units, layers.Upsample(out_width, next_width, doubles_time), shortcut))
+        width = next_width
+    stages.append(Stage((width, widths[-1]), units, None, None))
+    return Coder((config.z_dim, 3 * config.patch_size**2), widths, stages, encodes=False)
+
+
+class WanVae(nn.Module):
+    """Video is [B, 3, T, H, W] in [-1, 1]. Latents are [B, z_dim, F, h, w], normalised as the transformer takes them.
+
+    A stream's first latent frame stands for one video frame, and each later one for four. How a stream is cut into
+    calls does not change its result. A cache is never written: each call returns the next one.
+    """
+
+    def __init__(self, config: VaeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder, self.decoder = _encoder(config), _decoder(config)
+        self.quant_conv = layers.Pointwise(2 * config.z_dim, 2 * config.z_dim)
+        self.post_quant_conv = layers.Pointwise(config.z_dim, config.z_dim)
+        self.mean = nn.Buffer(torch.tensor(config.latents_mean, device="cpu"), persistent=False)
+        self.std = nn.Buffer(torch.tensor(config.latents_std, device="cpu"), persistent=False)
+
+    def encode(self, video: Tensor, cache: VaeCache = ()) -> Slices[tuple[Tensor, VaeCache]]:
+        """The posterior's mean, for 1 + 4n frames that start a stream or 4n that continue one."""
+        lead = 0 if cache else 1
+        groups, spare = divmod(video.shape[2] - lead, FRAMES_PER_LATENT)
+        if spare or lead + groups < 1:
+            raise ValueError(f"a stream takes 1 frame and then groups of 4; got {video.shape[2]} frames")
+        latents = []
+        for chunk in video.split([1] * lead + [FRAMES_PER_LATENT] * groups, dim=2):
+            hidden, cache = yield from self.encoder(self._patchify(chunk), cache)
+            latents.append(self.quant_conv(hidden)[..., : self.config.z_dim])
+        normalised = ((torch.cat(latents) - self.mean) / self.std).to(video.dtype)
+        return normalised.permute(1, 4, 0, 2, 3).contiguous(), cache
+
+    def decode(self, latents: Tensor, cache: VaeCache = (), clamp: bool = True) -> Slices[tuple[Tensor, VaeCache]]:
+        raw = torch.addcmul(self.mean, latents.permute(2, 0, 3, 4, 1), self.std).to(latents.dtype)
+        chunks = []
+        for frame in raw.split(1):
+            patches, cache = yield from self.decoder(self.post_quant_conv(frame), cache)
+            chunks.append(patches)
+        video = self._unpatchify(torch.cat(chunks))
+        return video.clamp(-1, 1) if clamp else video, cache
+
+    def use_channels_last(self) -> None:
+        """Store the kernels in the activations' order, so that cuDNN converts nothing. It does not help on a CPU."""
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d | nn.Conv3d):
+                order = torch.channels_last if isinstance(module, nn.Conv2d) else torch.channels_last_3d
+                module.weight.data = module.weight.data.contiguous(memory_format=order)
+
+    def _patchify(self, video: Tensor) -> Tensor:
+        batch, _, frames, height, width = video.shape
+        size = self.config.patch_size
+        patches = video.reshape(batch, 3, frames, height // size, size, width // size, size)
+        return patches.permute(2, 0, 3, 5, 1, 6, 4).flatten(4).contiguous()
+
+    def _unpatchify(self, patches: Tensor) -> Tensor:
+        frames, batch, rows, columns, _ = patches.shape
+        size = self.config.patch_size
+        video = patches.reshape(frames, batch, rows, columns, 3, size, size).permute(1, 4, 0, 2, 6, 3, 5)
+        return video.reshape(batch, 3, frames, rows * size, columns * size)
+
+
+def cache_elements(config: VaeConfig, height: int, width: int) -> tuple[int, int]:
+    """How many numbers the encoder's and the decoder's cache hold, for video of this size."""
+    with torch.device("meta"), torch.no_grad():
+        vae = WanVae(config).to("meta")
+        latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
+        _, decoder_cache = finish(vae.decode(latent))
+    return sum(map(Tensor.numel, encoder_cache)), sum(map(Tensor.numel, decoder_cache))
