@@ -1,0 +1,107 @@
+"""What a model family provides. Adapters are found through the `worldsvc.adapters` entry-point group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Any, TypeAlias
+
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+from worldsvc.diffusion.repository import Repository
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.engine.timing import Timing
+from worldsvc.protocol.description import Description
+from worldsvc.protocol.errors import StartupError
+from worldsvc.slices import Slices
+from worldsvc.state import SessionStateManager
+
+Values: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The session that an operation is for."""
+
+    session_id: str
+    manager: SessionStateManager
+    mode: str
+    timing: Timing = field(default_factory=Timing)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Bytes, worked out from the configuration alone."""
+
+    weights: dict[str, int]  # By network.
+    items: dict[str, int]  # The most that each item of a session holds, under its name in `/stats`.
+    session: int  # The most that a session holds at once. Items need not peak together.
+    on_request: dict[str, int]  # Further items, held only by sessions that ask for frames.
+    workspace: int
+    units: dict[str, int] = field(default_factory=dict)  # What the largest items are multiples of.
+
+
+class Model(ABC):
+    """Loaded weights. All that changes lives in the session, so any number of sessions may interleave.
+
+    Inputs have been validated against the description. If an operation raises or is cancelled, the worker undoes
+    what it stored, which is why a stored tensor must never be written in place.
+    """
+
+    networks: nn.Module
+    constants: object = ()  # Tensors that were computed once and serve every session.
+
+    def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
+        """Give a new session its first state."""
+        yield from ()
+
+    @abstractmethod
+    def step(self, step: Step, inputs: Values) -> Slices[Values]:
+        """Advance a session by one chunk, and return its outputs as NumPy arrays."""
+
+
+class Adapter(ABC):
+    """One checkpoint of a family. Constructing it reads configurations only."""
+
+    Options: type[BaseModel]  # What `--option` may set.
+
+    @abstractmethod
+    def __init__(self, repository: Repository, options: Mapping[str, str]) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def recognises(repository: Repository) -> bool: ...
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    @abstractmethod
+    def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
+        """Without a prompt, the plan is for the longest one."""
+
+    @abstractmethod
+    def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> Model: ...
+
+
+def find_adapters(locations: list[str], options: Mapping[str, str]) -> list[Adapter]:
+    """An adapter for each model. Each takes the options that it knows, and every option must find a taker."""
+    families: dict[str, type[Adapter]] = {point.name: point.load() for point in entry_points(group="worldsvc.adapters")}
+    chosen = [_recognise(location, families) for location in locations]
+    known = sorted({name for family, _ in chosen for name in family.Options.model_fields})
+    for name in options.keys() - known:
+        raise StartupError(f"unknown option {name!r}; the options here are: {', '.join(known) or 'none'}")
+    return [
+        family(repository, {name: value for name, value in options.items() if name in family.Options.model_fields})
+        for family, repository in chosen
+    ]
+
+
+def _recognise(location: str, families: dict[str, type[Adapter]]) -> tuple[type[Adapter], Repository]:
+    repository = Repository(location)
+    for family in families.values():
+        if family.recognises(repository):
+            return family, repository
+    repository.file("config.json")
+    raise StartupError(f"{location}: its config.json is of no model family known here ({', '.join(families)})")

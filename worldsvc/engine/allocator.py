@@ -1,0 +1,23 @@
+"""Keeping glibc from returning a step's activations to the kernel, only to fault them in again for the next layer.
+
+Those page faults can take as long as the arithmetic of a thin VAE layer. With another C library nothing is changed.
+"""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 1 << 30
+
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    if _glibc is not None:
+        _glibc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        _glibc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+
+
+def release_freed_memory() -> None:
+    if _glibc is not None:
+        _glibc.malloc_trim(0)

@@ -1,0 +1,59 @@
+"""Choosing a device and a dtype, and asking a device about its memory."""
+
+import re
+
+import psutil
+import torch
+
+from worldsvc.engine import allocator
+from worldsvc.protocol.errors import StartupError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d{1,2}))?", name)):
+        raise StartupError(f"--device {name}: expected auto, cpu, cuda or cuda:N")
+    if (index := int(match[1] or 0)) >= torch.cuda.device_count():
+        raise StartupError(
+            f"--device {name}: torch finds {torch.cuda.device_count()} CUDA devices here; try --device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+
+
+def prepare(device: torch.device, dtype: torch.dtype) -> None:
+    """Set up this thread and this process to run models on `device`."""
+    torch.set_grad_enabled(False)
+    torch.set_flush_denormal(True)
+    if device.type == "cpu":
+        allocator.keep_freed_memory()
+    else:
+        torch.cuda.set_device(device)
+        # Whoever asks for float32 on a GPU wants the reference numbers, which TF32 would not give.
+        torch.backends.cudnn.allow_tf32 = dtype != torch.float32
+
+
+def capacity(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().total
+
+
+def usage(device: torch.device) -> dict[str, int]:
+    """What the allocator or the operating system says that this process holds."""
+    if device.type == "cuda":
+        return {"allocated": torch.cuda.memory_allocated(device), "reserved": torch.cuda.memory_reserved(device)}
+    return {"resident": psutil.Process().memory_info().rss}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,0 +1,39 @@
+"""Where an operation's time went."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Timing:
+    """Milliseconds by stage. Time in which other work ran counts as `queue`."""
+
+    def __init__(self) -> None:
+        self._milliseconds: dict[str, float] = defaultdict(float)
+        self._stage = "prepare"
+        self._since = time.perf_counter()
+
+    def enter(self, stage: str) -> None:
+        """Count time under `stage` from now on."""
+        self._book(self._stage)
+        self._stage = stage
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Wraps each slice."""
+        self._book("queue")
+        try:
+            yield
+        finally:
+            self._book(self._stage)
+
+    def report(self) -> dict[str, float]:
+        """Call this from within a slice."""
+        self._book(self._stage)
+        return {f"{stage}_ms": milliseconds for stage, milliseconds in self._milliseconds.items()}
+
+    def _book(self, stage: str) -> None:
+        now = time.perf_counter()
+        self._milliseconds[stage] += 1000 * (now - self._since)
+        self._since = now

@@ -1,0 +1,123 @@
+"""Checking a client's inputs against a model's description, before any session sees them."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worldsvc.media.images import MAX_PIXELS, decode_image
+from worldsvc.protocol.description import Field
+from worldsvc.protocol.errors import bad_input, brief
+
+MAX_TEXT_CHARACTERS = 16_384
+MAX_FRAMES_A_STEP = 1024
+
+
+def validate(given: Mapping[str, Any], fields: Mapping[str, Field]) -> dict[str, Any]:
+    """The described inputs, each in its one clean form. A nil counts as absent, and other keys are dropped."""
+    clean = {}
+    for name, field in fields.items():
+        if given.get(name) is not None:
+            try:
+                clean[name] = _CLEANERS[field.kind](given[name], field)
+            except ValueError as error:
+                raise bad_input(name, str(error)) from error
+        elif field.required:
+            raise bad_input(name, f"missing; expected {expectation(field)}")
+    return clean
+
+
+def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in given.keys() - known:
+        raise bad_input(brief(name), f"not an input here; the inputs are {', '.join(known) or 'none'}")
+
+
+def expectation(field: Field) -> str:
+    size = "H, W, 3" if field.any_size else ", ".join(map(str, field.shape))
+    return {
+        "frames": f"uint8 RGB of shape [{size}] or [T, {size}]",
+        "image": f"uint8 RGB of shape [{size}]",
+        "array": f"finite numbers of shape [{size}]",
+        "text": "a string",
+        "flag": "true or false",
+        "integer": "an integer from 0 to 2**63 - 1",
+    }[field.kind]
+
+
+def _mismatch(value: object, field: Field) -> ValueError:
+    got = f"{value.dtype.name} of shape {list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
+    return ValueError(f"expected {expectation(field)}; got {got}")
+
+
+def _frames(value: Any, field: Field) -> NDArray[np.uint8]:
+    if isinstance(value, bytes):
+        value = decode_image(value)
+    elif isinstance(value, list) and 0 < len(value) <= MAX_FRAMES_A_STEP:
+        frames = [decode_image(each, MAX_PIXELS // len(value)) if isinstance(each, bytes) else each for each in value]
+        if not all(isinstance(frame, np.ndarray) and frame.shape == frames[0].shape for frame in frames):
+            raise ValueError("a list of frames must hold arrays or image files, all of one size")
+        value = np.stack(frames)
+    if not isinstance(value, np.ndarray) or value.dtype != np.uint8 or value.ndim not in (3, 4) or not value.size:
+        raise _mismatch(value, field)
+    if value.shape[-1] != 3 or not (field.any_size or value.shape[-3:] == field.shape):
+        raise _mismatch(value, field)
+    if value.ndim == 4 and len(value) > MAX_FRAMES_A_STEP:
+        raise ValueError(f"a step takes at most {MAX_FRAMES_A_STEP} frames; got {len(value)}")
+    return value.reshape(-1, *value.shape[-3:])
+
+
+def _image(value: Any, field: Field) -> NDArray[np.uint8]:
+    frames = _frames(value, field)
+    if len(frames) != 1:
+        raise _mismatch(frames, field)
+    image: NDArray[np.uint8] = frames[0]
+    return image
+
+
+def _array(value: Any, field: Field) -> NDArray[np.float64]:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"expected {expectation(field)}; got lists of unequal length") from error
+    if array.dtype.kind not in "iuf":
+        raise _mismatch(value, field)
+    if array.shape not in (field.shape, (1, *field.shape)) and (array.shape, field.shape) != ((), (1,)):
+        raise _mismatch(array, field)
+    numbers = array.astype(np.float64).reshape(field.shape)
+    if not (np.abs(numbers) <= np.finfo(np.float32).max).all():
+        raise ValueError(f"expected {expectation(field)}; got NaN, infinity or a number too large for float32")
+    return numbers
+
+
+def _text(value: Any, field: Field) -> str:
+    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind == "U":
+        value = value.item()
+    if not isinstance(value, str):
+        raise _mismatch(value, field)
+    if len(value) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"expected at most {MAX_TEXT_CHARACTERS} characters; got {len(value)}")
+    value.encode()  # Lone surrogates raise a ValueError here, not deep in a tokenizer.
+    return value
+
+
+def _flag(value: Any, field: Field) -> bool:
+    if not isinstance(value, bool):
+        raise _mismatch(value, field)
+    return value
+
+
+def _integer(value: Any, field: Field) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 63:
+        raise ValueError(f"expected {expectation(field)}; got {brief(value)}")
+    return value
+
+
+_CLEANERS: dict[str, Callable[[Any, Field], Any]] = {
+    "frames": _frames,
+    "image": _image,
+    "array": _array,
+    "text": _text,
+    "flag": _flag,
+    "integer": _integer,
+}

@@ -1,0 +1,72 @@
+"""A worker's process. One thread runs the models; another listens, so that questions are answered during a step."""
+
+import contextlib
+import os
+import queue
+import socket
+import sys
+import threading
+
+from worldsvc.engine import allocator, devices
+from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.channel import Channel, Message
+from worldsvc.engine.worker import Worker
+from worldsvc.logs import configure_logging
+from worldsvc.protocol.errors import StartupError
+from worldsvc.settings import Settings
+
+_IDLE_AFTER_S = 2
+
+
+class WorkerMain:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._worker: Worker | None = None
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        start = self._inbox.get()
+        try:
+            worker = self._worker = self._load(Settings.model_validate(start["settings"]))
+        except StartupError as error:
+            self._channel.send({"call": start["call"], "refusal": str(error)})
+            return
+        models = [description.model_dump() for description in worker.descriptions]
+        self._channel.send({"call": start["call"], "models": models, "device": str(worker.device)})
+        while True:
+            while worker.scheduler.idle or not self._inbox.empty():
+                worker.accept(self._next_request())
+            worker.scheduler.run_slice()
+
+    def _next_request(self) -> Message:
+        try:
+            return self._inbox.get(timeout=_IDLE_AFTER_S)
+        except queue.Empty:
+            allocator.release_freed_memory()
+            return self._inbox.get()
+
+    def _load(self, settings: Settings) -> Worker:
+        device = devices.choose_device(settings.device)
+        dtype = devices.choose_dtype(settings.dtype, device)
+        devices.prepare(device, dtype)
+        try:
+            return Worker(find_adapters(settings.models, settings.option), device, dtype, self._channel.send)
+        except (RuntimeError, MemoryError) as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            raise StartupError(f"the weights do not fit on {device}; `worldsvc plan` gives their size") from error
+
+    def _listen(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            for request in self._channel:
+                if request["op"] == "stats" and self._worker is not None:
+                    self._channel.send({"call": request["call"], **self._worker.stats()})
+                else:
+                    self._inbox.put(request)
+        os._exit(0)  # The server is gone, and nobody is left to answer.
+
+
+if __name__ == "__main__":
+    configure_logging()
+    WorkerMain(Channel(socket.socket(fileno=int(sys.argv[1])))).run()

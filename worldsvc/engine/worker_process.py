@@ -1,0 +1,105 @@
+"""The server's handle on a worker process."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import sys
+from typing import Any, Self
+
+from worldsvc.engine.channel import Message, frame, read_message
+from worldsvc.protocol.description import Description
+from worldsvc.protocol.errors import Code, ServiceError, StartupError
+from worldsvc.settings import Settings
+
+
+class WorkerGoneError(ServiceError):
+    def __init__(self) -> None:
+        super().__init__(Code.UNAVAILABLE, "the model's worker process has stopped")
+
+
+class WorkerProcess:
+    device: str
+    models: list[Description]
+
+    def __init__(
+        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._process, self._writer = process, writer
+        self._calls = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Message]] = {}
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    @classmethod
+    async def start(cls, settings: Settings) -> Self:
+        """Returns once the models are loaded."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working directory off the import path. In a session of its own, the worker is spared a
+            # terminal's Ctrl-C, and ends when its socket closes.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "worldsvc.engine.worker_main", str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        worker = cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 22))
+        try:
+            await worker._load(settings)
+        except BaseException:
+            await worker.stop()
+            raise
+        return worker
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return not self._listener.done()
+
+    async def call(self, op: str, **arguments: Any) -> Message:
+        """Requests reach the worker in the order of their calls."""
+        if not self.alive:
+            raise WorkerGoneError
+        number = next(self._calls)
+        answer: asyncio.Future[Message] = asyncio.Future()
+        self._waiting[number] = answer
+        try:
+            self._writer.write(frame({"call": number, "op": op, **arguments}))
+            message = await answer
+        finally:
+            del self._waiting[number]
+        if "error" in message:
+            raise ServiceError(**message["error"])
+        return message
+
+    async def ended(self) -> None:
+        await asyncio.shield(self._listener)
+
+    async def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await self._process.wait()
+        self._writer.close()
+        await self.ended()
+
+    async def _load(self, settings: Settings) -> None:
+        try:
+            started = await self.call("start", settings=settings.model_dump(mode="json"))
+        except WorkerGoneError as error:
+            raise StartupError(f"the worker exited with status {await self._process.wait()} while loading") from error
+        if "refusal" in started:
+            raise StartupError(started["refusal"])
+        self.device, self.models = started["device"], [Description.model_validate(each) for each in started["models"]]
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                message = await read_message(reader)
+                if (answer := self._waiting.get(message["call"])) and not answer.done():
+                    answer.set_result(message)
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(WorkerGoneError())

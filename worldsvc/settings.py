@@ -1,0 +1,68 @@
+"""The server's settings, read in one place: defaults, then a TOML file, then WORLDSVC_* variables, then flags."""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from worldsvc.protocol.errors import StartupError, one_line
+from worldsvc.protocol.parsing import parse
+
+_PREFIX = "WORLDSVC_"
+
+
+def _words(value: object) -> object:
+    """A variable holds a list as words, quoted as in a shell."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _pairs(value: object) -> object:
+    """KEY=VALUE words from flags or a variable, or a table from TOML."""
+    if isinstance(value, Mapping):
+        return {key: ",".join(map(str, item)) if isinstance(item, list) else str(item) for key, item in value.items()}
+    if not isinstance(words := _words(value), list | tuple):
+        return value
+    pairs = [str(word).partition("=") for word in words]
+    for key, equals, _ in pairs:
+        if not equals:
+            raise ValueError(f"expected KEY=VALUE; got {key!r}")
+    return {key.strip(): text.strip() for key, _, text in pairs}
+
+
+class Settings(BaseModel, frozen=True, extra="forbid"):
+    models: Annotated[list[str], BeforeValidator(_words)] = []
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    option: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
+    robot_reply: Literal["array", "map"] = "array"
+    max_sessions: int = Field(4096, ge=1)
+
+
+def read_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """A flag that is None or empty was not given. Tables such as `option` are merged key by key."""
+    if config is None and f"{_PREFIX}CONFIG" in os.environ:
+        config = Path(os.environ[f"{_PREFIX}CONFIG"])
+    variables = {name: os.environ.get(_PREFIX + name.upper()) for name in Settings.model_fields}
+    layers = {str(config): _read_toml(config), f"a {_PREFIX}* variable": variables, "the command line": flags}
+    merged: dict[str, Any] = {}
+    for origin, layer in layers.items():
+        given = {name: value for name, value in layer.items() if value not in (None, [], (), "")}
+        for name, value in parse(Settings, given, origin).model_dump(exclude_unset=True).items():
+            merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+    return Settings.model_validate(merged)
+
+
+def _read_toml(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    return {key.replace("-", "_"): value for key, value in table.items()}
