@@ -1,0 +1,82 @@
+"""DreamZero's entry point."""
+
+from collections.abc import Mapping
+
+import torch
+
+from worldsvc.adapters.dreamzero import prompts
+from worldsvc.adapters.dreamzero.config import read_config
+from worldsvc.adapters.dreamzero.model import DreamZeroModel
+from worldsvc.adapters.dreamzero.options import Options
+from worldsvc.adapters.dreamzero.planning import plan_memory
+from worldsvc.adapters.dreamzero.weights import list_weights, load_networks
+from worldsvc.diffusion.repository import Repository
+from worldsvc.diffusion.text import PromptTokenizer
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.engine.adapter import Adapter, MemoryPlan
+from worldsvc.protocol.description import PROMPT, RETURN_FRAMES, Description, Field, Mode
+from worldsvc.protocol.parsing import parse
+
+
+class DreamZeroAdapter(Adapter):
+    Options = Options
+
+    def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
+        self._repository = repository
+        self._options = parse(Options, options, "--option")
+        self._config = read_config(repository)
+
+    @staticmethod
+    def recognises(repository: Repository) -> bool:
+        config = repository.document("config.json") if repository.find("config.json") else None
+        return isinstance(config, dict) and "action_head_cfg" in config
+
+    def describe(self) -> Description:
+        config = self._config
+        camera = Field(kind="frames", shape=(*config.resolution, 3), any_size=config.shrunk_size is not None)
+        action_size = sum(len(channel.low) for channel in config.actions)
+        policy = Mode(
+            inputs={
+                **dict.fromkeys(config.cameras, camera),
+                **{channel.key: Field(kind="array", shape=(len(channel.low),)) for channel in config.state},
+                "prompt": PROMPT,
+                "return_frames": RETURN_FRAMES,
+                "seed": Field(kind="integer", about="the seed of this call's noise"),
+            },
+            outputs={
+                "actions": Field(kind="array", shape=(config.head.action_horizon, action_size), required=True),
+                "frames": Field(kind="frames", shape=(*config.video_size, 3)),
+            },
+            ignored=("observation/cartesian_position",),
+        )
+        return Description(
+            name=self._repository.name,
+            family="dreamzero",
+            modes={"policy": policy},
+            fps=config.fps / 3,  # A call's 8 frames span 24 control steps.
+            # RoboArena's conformance script refuses any further key.
+            robot_metadata={
+                "image_resolution": list(config.resolution),
+                "needs_wrist_camera": True,
+                "n_external_cameras": 2,
+                "needs_stereo_camera": False,
+                "needs_session_id": True,
+                "action_space": "joint_position",
+            },
+        )
+
+    def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
+        tokens = self._config.text_length if prompt is None else len(self._tokenizer()(prompts.positive(prompt)))
+        return plan_memory(self._config, self._options.history == "streaming", dtype, tokens)
+
+    def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> DreamZeroModel:
+        weights = list_weights(self._repository, self._config, self._options.base_model)
+        tokenizer = self._tokenizer()
+        networks = load_networks(self._config, weights, device, dtype, workspace)
+        return DreamZeroModel(networks, tokenizer, self._config, self._options)
+
+    def _tokenizer(self) -> PromptTokenizer:
+        # The release has no tokenizer of its own.
+        own = None if self._options.tokenizer else self._repository.find("tokenizer/tokenizer.json")
+        file = own or Repository(self._options.tokenizer or "google/umt5-xxl").file("tokenizer.json")
+        return PromptTokenizer(file, self._config.text_length)

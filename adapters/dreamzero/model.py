@@ -1,0 +1,136 @@
+"""One call of a DreamZero session."""
+
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from worldsvc.adapters.dreamzero import observation, prompts
+from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
+from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
+from worldsvc.adapters.dreamzero.networks import Networks
+from worldsvc.adapters.dreamzero.options import Options
+from worldsvc.adapters.dreamzero.sampler import SEED, Branch, Sampler
+from worldsvc.adapters.dreamzero.state import EpisodeState
+from worldsvc.diffusion.attention import Context
+from worldsvc.diffusion.text import PromptTokenizer
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT
+from worldsvc.engine.adapter import Model, Step, Values
+from worldsvc.media.reduction import to_frames
+from worldsvc.slices import Slices
+
+
+class DreamZeroModel(Model):
+    """Calls come in windows. The first commits one anchor frame to empty caches, and each later one two observed
+    frames, in the place of what the call before it predicted. A full window or a new prompt starts the next.
+    """
+
+    networks: Networks
+
+    def __init__(
+        self, networks: Networks, tokenize: PromptTokenizer, config: DreamZeroConfig, options: Options
+    ) -> None:
+        self.networks, self._tokenize, self._config = networks, tokenize, config
+        self._history = (StreamingHistory if options.history == "streaming" else ReferenceHistory)(networks.vae, config)
+        self.sampler = Sampler(networks, config, options)
+        # Sessions with the same prompt share its keys and values, which go when the last of them does.
+        self._text_contexts: WeakValueDictionary[tuple[int, ...], Context] = WeakValueDictionary()
+        self._negative = self._text_context(tokenize(prompts.NEGATIVE))
+        self.constants = self._negative, self.sampler.constants
+
+    def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
+        yield from ()
+        EpisodeState(step.session_id, step.manager, BLOCK).seed = SEED if seed is None else seed
+
+    def step(self, step: Step, inputs: Values) -> Slices[Values]:
+        state = EpisodeState(step.session_id, step.manager, BLOCK)
+        prompt_ids = self._tokenize(prompts.positive(inputs.get("prompt", "")))
+        canvases = self._history.receive(state, inputs)
+        is_new_prompt = prompt_ids != state.prompt_ids
+        starts_window = is_new_prompt or state.position >= self._config.window
+
+        step.timing.enter("encode")
+        if is_new_prompt:
+            state.prompt_ids, state.text_context = prompt_ids, self._text_context(prompt_ids)
+            yield
+        else:
+            yield from self._history.push(state, canvases, inputs)
+        if starts_window:
+            observed = yield from self._start_window(state, self._history.as_video(canvases[-1:]))
+        else:
+            observed = yield from self._history.observed(state, canvases)
+        if is_new_prompt:
+            self._history.restart(state, observed, state.condition_encoder_cache)
+        start, position = (0, 1) if starts_window else (state.position - BLOCK, state.position)
+        yield from self._extend_condition(state, position + BLOCK)
+
+        step.timing.enter("commit")
+        condition = self._condition(state, start, position - start)
+        state.kv_cache = yield from self.sampler.commit(observed, condition, start, self._branches(state))
+
+        step.timing.enter("denoise")
+        prediction = yield from self.sampler.denoise(
+            observation.normalise_state(inputs, self._config),
+            self._condition(state, position, BLOCK),
+            position,
+            self._branches(state),
+            seed=inputs.get("seed", state.seed),
+            want_video=inputs.get("return_frames", False),
+        )
+        state.position = position + BLOCK
+        outputs: dict[str, object] = {"actions": observation.restore_actions(prediction.actions, inputs, self._config)}
+        if prediction.latents is None:
+            state.vae_decoder_cache = ()
+        else:
+            step.timing.enter("decode")
+            outputs["frames"] = to_frames((yield from self._decode(state, prediction.latents, starts_window)))
+        return outputs
+
+    def _text_context(self, ids: tuple[int, ...]) -> Context:
+        if (context := self._text_contexts.get(ids)) is None:
+            rows = self.networks.text_encoder(ids)
+            context = self.networks.transformer.text_context(rows, padded_to=self._config.text_length)
+            self._text_contexts[ids] = context
+        return context
+
+    def _branches(self, state: EpisodeState) -> list[Branch]:
+        texts = state.text_context, self._negative
+        return [Branch((text, state.image_context), cache) for text, cache in zip(texts, state.kv_cache, strict=True)]
+
+    def _start_window(self, state: EpisodeState, anchor: Tensor) -> Slices[Tensor]:
+        state.image_context = self.networks.transformer.image_context(self.networks.image_encoder(anchor[:, :, 0]))
+        yield
+        latent, cache = yield from self.networks.vae.encode(anchor)
+        state.condition, state.condition_encoder_cache = latent, tuple(cache)
+        state.kv_cache, state.vae_decoder_cache = ((), ()), ()
+        return latent
+
+    def _extend_condition(self, state: EpisodeState, frames: int) -> Slices[None]:
+        """Encode the grey frames after the anchor only when a call reads them, so the first actions come sooner."""
+        total = self._config.condition_frames
+        if missing := min(frames, total) - state.condition.shape[2]:
+            grey = state.condition.new_zeros(1, 3, FRAMES_PER_LATENT * missing, *self._config.video_size)
+            latents, cache = yield from self.networks.vae.encode(grey, state.condition_encoder_cache)
+            state.condition, state.condition_encoder_cache = torch.cat([state.condition, latents], dim=2), tuple(cache)
+        if state.condition.shape[2] == total:
+            state.condition_encoder_cache = ()
+
+    def _condition(self, state: EpisodeState, start: int, frames: int) -> Tensor:
+        """The extra input channels of `frames` latent frames: a mask that marks the anchor, and its encoding."""
+        encoded = state.condition
+        if not self._config.dit.concat_first_frame_latent:
+            return encoded.new_empty(1, 0, frames, *encoded.shape[3:])
+        start = min(start, encoded.shape[2] - frames)
+        mask = encoded.new_zeros(1, FRAMES_PER_LATENT, frames, *encoded.shape[3:])
+        if start == 0:
+            mask[:, :, 0] = 1
+        return torch.cat([mask, encoded[:, :, start : start + frames]], dim=1)
+
+    def _decode(self, state: EpisodeState, latents: Tensor, starts_window: bool) -> Slices[Tensor]:
+        """Predictions continue those of the previous call if it decoded them too, and else the anchor."""
+        skipped = 0
+        if not state.vae_decoder_cache:
+            latents, skipped = torch.cat([state.condition[:, :, :1], latents], dim=2), 0 if starts_window else 1
+        video, cache = yield from self.networks.vae.decode(latents, state.vae_decoder_cache)
+        state.vae_decoder_cache = tuple(cache)
+        return video[:, :, skipped:]

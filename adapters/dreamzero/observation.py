@@ -1,0 +1,74 @@
+"""From a robot's cameras and joints to the model's inputs, and from its output to actions."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from worldsvc.adapters.dreamzero.config import Channel, DreamZeroConfig
+from worldsvc.engine.adapter import Values
+
+
+def prepare_views(frames: NDArray[np.uint8], config: DreamZeroConfig) -> Tensor:
+    """One camera's frames [T, H, W, 3], cropped and resized: uint8 [T, 3, h, w].
+
+    This stays on the host in float32 and keeps the authors' order of operations, because the final truncation turns
+    any other rounding into a whole level.
+    """
+    pixels = torch.tensor(frames).permute(0, 3, 1, 2).float()
+    height, width = config.resolution
+    if pixels.shape[2:] != config.resolution:
+        pixels = functional.interpolate(pixels, config.resolution, mode="bilinear").round()
+    rows, columns = int(config.crop_scale * height), int(config.crop_scale * width)
+    top, left = round((height - rows) / 2), round((width - columns) / 2)
+    cropped = (pixels / 255)[:, :, top : top + rows, left : left + columns]
+    resized = functional.interpolate(cropped, config.view_size, mode="bilinear", antialias=True)
+    return (resized * 255).to(torch.uint8)
+
+
+def newest(views: Tensor, count: int) -> Tensor:
+    """The last `count` views, in storage of their own, with the oldest repeated in front if there are too few."""
+    return views[torch.arange(len(views) - count, len(views)).clamp(min=0)]
+
+
+def stitch(views: Mapping[str, Tensor], config: DreamZeroConfig) -> Tensor:
+    """Canvases, uint8 [T, 3, 2h, 2w]: the wrist camera stretched across the top, and the other two below."""
+    left, right, top = (views[camera] for camera in config.cameras)
+    return torch.cat([top.repeat_interleave(2, dim=3), torch.cat([left, right], dim=3)], dim=2)
+
+
+def as_video(canvases: Tensor, config: DreamZeroConfig, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Canvases as the VAE takes them: [1, 3, T, H, W] in [-1, 1]."""
+    frames = ((canvases.to(device).float() / 255).to(dtype) - 0.5) / 0.5
+    if config.shrunk_size is not None:
+        frames = functional.interpolate(frames, config.shrunk_size, mode="bilinear")
+    return frames.transpose(0, 1)[None]
+
+
+def normalise_state(inputs: Values, config: DreamZeroConfig) -> Tensor:
+    """The state token's input: float32 [1, 1, max_state_dim], in [-1, 1]."""
+    raw = np.concatenate([_reading(inputs, channel) for channel in config.state])
+    low, high = _bounds(config.state)
+    scaled = np.where(high != low, 2 * (raw - low) / np.where(high != low, high - low, 1) - 1, raw).clip(-1, 1)
+    return torch.from_numpy(np.pad(scaled, (0, config.head.max_state_dim - len(scaled))).astype(np.float32))[None, None]
+
+
+def restore_actions(sample: Tensor, inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
+    """The denoised sample [1, horizon, action_dim] in the robot's units. Relative parts start from its raw state."""
+    low, high = (bound.astype(np.float32) for bound in _bounds(config.actions))
+    actions = (sample[0, :, : len(low)].float().cpu().numpy() + 1) / 2 * (high - low) + low
+    origins = [_reading(inputs if channel.relative else {}, channel) for channel in config.actions]
+    absolute: NDArray[np.float32] = (actions + np.concatenate(origins)).astype(np.float32)
+    return absolute
+
+
+def _reading(inputs: Values, channel: Channel) -> NDArray[np.float64]:
+    reading: NDArray[np.float64] = inputs.get(channel.key, np.zeros(len(channel.low)))
+    return reading
+
+
+def _bounds(channels: Sequence[Channel]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    return np.concatenate([each.low for each in channels]), np.concatenate([each.high for each in channels])

@@ -1,0 +1,16 @@
+"""What `--option` can set for DreamZero."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator
+
+_Pair = Annotated[tuple[float, float], BeforeValidator(lambda text: text.split(",") if isinstance(text, str) else text)]
+
+
+class Options(BaseModel, frozen=True, extra="forbid"):
+    history: Literal["reference", "streaming"] = "reference"
+    step_cache: Literal["5", "6", "7", "8", "16", "dynamic"] = "8"
+    dynamic_thresholds: _Pair = (0.95, 0.93)
+    decouple_inference_noise: bool | None = None  # None: as the checkpoint says.
+    tokenizer: str | None = None  # A folder or hub id.
+    base_model: str | None = None  # Where a checkpoint that holds only a LoRA takes the other weights from.

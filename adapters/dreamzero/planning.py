@@ -1,0 +1,51 @@
+"""A DreamZero session's bytes, from the configuration alone."""
+
+import math
+
+import torch
+
+from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
+from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
+from worldsvc.adapters.dreamzero.networks import Networks
+from worldsvc.diffusion import clip
+from worldsvc.diffusion.loading import parameter_bytes
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT, cache_elements
+from worldsvc.engine.adapter import MemoryPlan
+
+
+def plan_memory(config: DreamZeroConfig, streaming: bool, dtype: torch.dtype, prompt_tokens: int) -> MemoryPlan:
+    transformer, size, frame_tokens = config.transformer, dtype.itemsize, config.dit.frame_seqlen
+    encoder_cache, decoder_cache = (size * count for count in cache_elements(config.vae, *config.video_size))
+    latent = size * config.vae.z_dim * math.prod(config.latent_size)
+    buffered = (StreamingHistory if streaming else ReferenceHistory).buffered
+    padding_row = prompt_tokens < config.text_length  # It brings a bias for each row with it.
+    rows = prompt_tokens + padding_row
+    steady = {
+        "text_context": size * (transformer.kv_elements(rows) + padding_row * rows),
+        "image_context": size * transformer.kv_elements(clip.TOKENS),
+        "camera_frames": len(config.cameras) * buffered * 3 * math.prod(config.view_size),
+    }
+    if streaming:
+        steady["vae_encoder_cache"] = encoder_cache
+        steady["vae_encoder_ring"] = BLOCK * latent
+        steady["pending_frames"] = (FRAMES_PER_LATENT - 1) * 3 * math.prod(config.canvas_size)
+    after_each_call = [
+        {
+            "kv_cache": 2 * size * transformer.kv_elements(position * frame_tokens),
+            "condition": latent * min(position + BLOCK, config.condition_frames),
+            "condition_encoder_cache": encoder_cache if position + BLOCK < config.condition_frames else 0,
+            **steady,
+        }
+        for position in range(1, config.window, BLOCK)
+    ]
+    with torch.device("meta"):
+        networks = Networks(config)
+    visible_tokens = config.window * frame_tokens + config.head.action_horizon + 1
+    return MemoryPlan(
+        weights={name: parameter_bytes(network, dtype) for name, network in networks.named_children()},
+        items={name: most for name in after_each_call[0] if (most := max(held[name] for held in after_each_call))},
+        session=max(sum(held.values()) for held in after_each_call),
+        on_request={"vae_decoder_cache": decoder_cache},
+        workspace=2 * size * visible_tokens * transformer.dim,
+        units={"KV of one frame, one prompt": size * transformer.kv_elements(frame_tokens)},
+    )

@@ -1,0 +1,113 @@
+"""DreamZero's transformer passes: committing observed frames, and denoising the next frames and actions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
+from worldsvc.adapters.dreamzero.networks import Networks
+from worldsvc.adapters.dreamzero.options import Options
+from worldsvc.adapters.dreamzero.step_cache import STEPS, StepCache
+from worldsvc.diffusion import rope
+from worldsvc.diffusion.attention import Context
+from worldsvc.diffusion.transformer import PATCH, Conditions, Time
+from worldsvc.diffusion.unipc import UniPC, shifted
+from worldsvc.slices import Slices
+
+# These are in no file of the release: the authors' server has them built in.
+SHIFT, GUIDANCE, SEED = 5.0, 5.0, 1140
+SIGMAS = tuple(shifted(0.999 * (1 - step / STEPS), SHIFT) for step in range(STEPS + 1))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One side of classifier-free guidance."""
+
+    contexts: tuple[Context, Context]  # Text and image.
+    cache: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    actions: Tensor  # [1, horizon, action_dim], normalised.
+    latents: Tensor | None  # [1, C, 2, h, w], if they were asked for.
+
+
+class Sampler:
+    def __init__(self, networks: Networks, config: DreamZeroConfig, options: Options) -> None:
+        self._networks, self._transformer, self._config, self._options = networks, networks.transformer, config, options
+        weight = networks.transformer.patch_embedding.weight
+        self._device, self._dtype = weight.device, weight.dtype
+        decoupled = options.decouple_inference_noise
+        self._video_sigmas = SIGMAS
+        if config.head.decouple_inference_noise if decoupled is None else decoupled:
+            final = config.head.video_inference_final_noise
+            self._video_sigmas = tuple(sigma * (SIGMAS[0] - final) / SIGMAS[0] + final for sigma in SIGMAS)
+        self._clean_time = self._transformer.embed_time([0])
+        self._times = [self._embed_step(step) for step in range(STEPS)]
+
+    @property
+    def constants(self) -> object:
+        return self._clean_time, self._times
+
+    def commit(
+        self, latents: Tensor, condition: Tensor, position: int, branches: Sequence[Branch]
+    ) -> Slices[tuple[tuple[Tensor, ...], ...]]:
+        """Each branch's cache, with the observed `latents` appended at `position`."""
+        rotation = rope.rotation(self._video_angles(position, latents.shape[2]), self._device)
+        inputs = torch.cat([latents, condition], dim=1)
+        caches = []
+        for branch in branches:
+            conditions = Conditions(self._clean_time, rotation, branch.contexts, branch.cache)
+            caches.append((*branch.cache, *(yield from self._transformer.commit(inputs, conditions))))
+        return tuple(caches)
+
+    def denoise(
+        self, state: Tensor, condition: Tensor, position: int, branches: Sequence[Branch], seed: int, want_video: bool
+    ) -> Slices[Prediction]:
+        """`branches` are the positive prompt's and the negative's."""
+        head, networks = self._config.head, self._networks
+        video = UniPC(self._video_sigmas, self.noise(seed, 1, self._config.vae.z_dim, BLOCK, *self._config.latent_size))
+        actions = UniPC(SIGMAS, self.noise(seed, 1, head.action_horizon, head.action_dim))
+        state_token = networks.state_encoder(state.to(self._device, self._dtype))
+        rotation = rope.rotation(self._block_angles(position), self._device)
+        schedule = StepCache(self._options)
+        for step, (time, action_time) in enumerate(self._times):
+            if schedule.evaluates(step):
+                video_tokens = self._transformer.embed(torch.cat([video.sample.to(self._dtype), condition], dim=1))
+                action_tokens = networks.action_encoder(actions.sample.to(self._dtype), action_time)
+                tokens = torch.cat([video_tokens, action_tokens, state_token], dim=1)
+                # Guidance shapes only the video, and after the last evaluation no action depends on that.
+                needed = branches if want_video or not schedule.is_last(step) else branches[:1]
+                conditions = [Conditions(time, rotation, branch.contexts, branch.cache) for branch in needed]
+                hidden = yield from self._transformer.run(tokens, *conditions)
+                action_velocity = networks.action_decoder(hidden[0][:, video_tokens.shape[1] : -1]).float()
+                flows = [self._transformer.flow(each, time, video.sample).float() for each in hidden]
+                video_velocity = flows[-1].lerp(flows[0], GUIDANCE)
+                schedule.observe(step, video_velocity)
+            video.step(video_velocity)
+            actions.step(action_velocity)
+        return Prediction(actions.sample, video.sample.to(self._dtype) if want_video else None)
+
+    def noise(self, seed: int, *shape: int) -> Tensor:
+        """Each draw has a new generator, as in the authors' code. The solver then works in float32."""
+        generator = torch.Generator(self._device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self._device, dtype=self._dtype).float()
+
+    def _embed_step(self, step: int) -> tuple[Time, Tensor]:
+        video, action = (math.floor(1000 * sigmas[step]) for sigmas in (self._video_sigmas, SIGMAS))
+        tokens = (BLOCK * self._config.dit.frame_seqlen, self._config.head.action_horizon + 1)
+        return self._transformer.embed_time((video, action), tokens), self._networks.action_encoder.time_code(action)
+
+    def _video_angles(self, position: int, frames: int) -> Tensor:
+        rows, columns = (side // PATCH for side in self._config.latent_size)
+        return rope.video_angles(range(position, position + frames), rows, columns, self._transformer.config.head_dim)
+
+    def _block_angles(self, position: int) -> Tensor:
+        """Action tokens count on from the earlier blocks' actions, and the state token counts blocks."""
+        block, horizon = (position - 1) // BLOCK, self._config.head.action_horizon
+        robot = rope.angles([*range(block * horizon, (block + 1) * horizon), block], self._transformer.config.head_dim)
+        return torch.cat([self._video_angles(position, BLOCK), robot])

@@ -1,0 +1,32 @@
+"""What a DreamZero session holds."""
+
+from torch import Tensor
+
+from worldsvc.adapters.encoder_stream import EncoderStreamView
+from worldsvc.diffusion.attention import Context
+from worldsvc.state.view import Item
+
+
+class DreamZeroStateAdapter(EncoderStreamView):
+    """The view through which the DreamZero adapter keeps its state in a `SessionStateManager`.
+
+    Public are `vae_enc_feat_map`, `vae_encoder_out`, `append_vae_encoder_chunk` and `reset_vae_encoder_stream`.
+    """
+
+
+class EpisodeState(DreamZeroStateAdapter):
+    """The rest of the state, whose shape is the adapter's own business."""
+
+    seed: Item[int] = Item()
+    prompt_ids: Item[tuple[int, ...]] = Item(tuple)  # Empty before the first call.
+    text_context: Item[Context] = Item()
+    camera_frames: Item[dict[str, Tensor]] = Item(dict)  # The newest four views of each camera, on the host.
+    pending_frames: Item[tuple[Tensor, ...]] = Item(tuple)  # Canvases that the running encoder has yet to take.
+
+    # These last for one window.
+    position: Item[int] = Item(int)  # The latent frame that the next call denoises.
+    image_context: Item[Context] = Item()
+    condition: Item[Tensor] = Item()  # The anchor and the grey frames after it, encoded as far as has been needed.
+    condition_encoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
+    kv_cache: Item[tuple[tuple[Tensor, ...], ...]] = Item(tuple)  # The positive prompt's blocks, and the negative's.
+    vae_decoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
