@@ -1,0 +1,3 @@
+from worldsvc.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""`worldsvc stats`."""
+
+import contextlib
+import json
+import time
+import urllib.request
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from worldsvc.protocol.errors import StartupError, one_line
+from worldsvc.protocol.sizes import format_bytes
+
+
+def print_stats(url: str, watch: bool, as_json: bool) -> None:
+    def current() -> Group | Text:
+        return Text(json.dumps(_fetch(url), indent=1)) if as_json else _tables(_fetch(url))
+
+    if not watch:
+        Console(soft_wrap=as_json).print(current())
+        return
+    with Live(current(), auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(1)
+            live.update(current(), refresh=True)
+
+
+def _fetch(url: str) -> Any:
+    address = url.replace("ws", "http", 1) if url.startswith("ws") else url if "://" in url else f"http://{url}"
+    try:
+        with urllib.request.urlopen(f"{address.rstrip('/')}/stats", timeout=10) as response:
+            return json.load(response)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read /stats from {url}: {one_line(error)}") from error
+
+
+def _tables(stats: dict[str, Any]) -> Group:
+    devices = Table("device", "weights", "session state", "workspace", "process", box=box.SIMPLE_HEAD)
+    for name, device in stats["devices"].items():
+        sizes = [device[key] for key in ("weights", "session_state", "workspace")]
+        devices.add_row(name, *map(format_bytes, [*sizes, device.get("reserved", device.get("resident", 0))]))
+    sessions = Table("session", "model", "tier", "steps", "bytes", "exclusive", "largest item", box=box.SIMPLE_HEAD)
+    sessions.columns[0].overflow = "fold"  # An id is of no use unless it is whole.
+    for session in stats["sessions"]:
+        sessions.add_row(
+            _plain(session["id"]),
+            _plain(session["model"]),
+            session["tier"],
+            str(session["steps"]),
+            format_bytes(sum(session["nbytes"].values())),
+            format_bytes(sum(session["exclusive_nbytes"].values())),
+            max(session["items"], key=session["items"].get, default=""),
+        )
+    return Group(devices, sessions if stats["sessions"] else Text("  no sessions"))
+
+
+def _plain(text: str) -> Text:
+    """Clients choose ids, so neither markup nor control codes in one may reach the terminal."""
+    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in text))

@@ -1,0 +1,1 @@
+"""The web application. It owns sockets and never runs a model. Internal."""

@@ -1,0 +1,85 @@
+"""Starting and stopping the server."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from worldsvc.engine.engine import Engine
+from worldsvc.protocol.codec import MAX_MESSAGE_BYTES
+from worldsvc.protocol.errors import StartupError
+from worldsvc.server.app import create_app
+from worldsvc.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 3
+
+
+class _Server(uvicorn.Server):
+    supervising: asyncio.Task[None]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.supervising.cancel()  # This ends the steps that the handlers are waiting for.
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn would raise the signal again afterwards, before the worker had been stopped."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
+        yield
+
+
+async def serve(settings: Settings) -> None:
+    """Returns after SIGINT or SIGTERM. The port opens first, so `/healthz` answers while the models load."""
+    engine = Engine(settings)
+    config = uvicorn.Config(
+        create_app(engine),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,  # It would compress frames on the event loop.
+        # A robot's client may not run at all between two requests, and cannot answer a ping then.
+        ws_ping_timeout=None,
+        timeout_graceful_shutdown=_GRACE_S,
+    )
+    server = _Server(config)
+    with _listen(settings) as listener:
+        supervising = server.supervising = asyncio.create_task(engine.supervisor.run())
+        supervising.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        announcing = asyncio.create_task(_announce(engine, listener))
+        try:
+            await server.serve([listener])
+        finally:
+            announcing.cancel()
+            if not supervising.cancelling():
+                supervising.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await supervising
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise StartupError(
+            f"cannot listen on {settings.host}:{settings.port}: {reason}; see --host and --port"
+        ) from error
+    # Accepted sockets inherit this. Without it, a reply written in two parts can wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+async def _announce(engine: Engine, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    worker = await engine.supervisor.worker()
+    names = ", ".join(model.name for model in worker.models)
+    log.info("serving %s on %s at http://%s:%d", names, worker.device, f"[{host}]" if ":" in host else host, port)

@@ -1,0 +1,52 @@
+"""Reading a WebSocket so that it stays alive however long a request takes."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from worldsvc.engine.worker_process import WorkerGoneError
+
+_READ_AHEAD = 2
+
+
+class Socket:
+    """Uvicorn stops reading, pings included, while a message waits for the application. So this reads ahead."""
+
+    def __init__(self, websocket: WebSocket) -> None:
+        self._websocket = websocket
+        self._received: asyncio.Queue[bytes | str | None] = asyncio.Queue(_READ_AHEAD)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def accept(cls, websocket: WebSocket) -> AsyncIterator["Socket"]:
+        await websocket.accept()
+        socket = cls(websocket)
+        reader = asyncio.create_task(socket._read())
+        try:
+            yield socket
+        except WorkerGoneError:
+            await socket.close(1012)  # The server is stopping.
+        finally:
+            reader.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[bytes | str]:
+        while (message := await self._received.get()) is not None:
+            yield message
+
+    async def send(self, message: bytes | str) -> None:
+        """Sending to a client that has gone does nothing: the end of its messages is how that shows."""
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self._websocket.send(
+                {"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message}
+            )
+
+    async def close(self, code: int) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self._websocket.close(code)
+
+    async def _read(self) -> None:
+        while (event := await self._websocket.receive())["type"] == "websocket.receive":
+            await self._received.put(event["text"] if event.get("bytes") is None else event["bytes"])
+        await self._received.put(None)
