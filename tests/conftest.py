@@ -1,0 +1,42 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.dreamzero import CHECKPOINT
+from tests.servers import PUPPET, ROOT, Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with Server(CHECKPOINT, PUPPET) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """It serves the DreamZero test checkpoint and the puppet, and has no sessions."""
+    yield shared_server
+    shared_server.close_sessions()
+
+
+@pytest.fixture
+def reference_data():
+    folder = ROOT.parent / "shared"
+    if not (folder / "recordings/droid").is_dir():
+        pytest.skip("the DROID recording is not part of the repository, and is not beside it")
+    return folder

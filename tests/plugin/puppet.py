@@ -1,0 +1,56 @@
+"""A model that counts its steps, and that a test can hold up or break in mid-step. Found through its entry point."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from worldsvc.engine.adapter import Adapter, MemoryPlan, Model
+from worldsvc.protocol.description import Description, Field, Mode
+
+STATE_BYTES = 4096
+
+
+class Puppet(Model):
+    networks = torch.nn.Linear(1, 1)
+
+    def step(self, step, inputs):
+        session = step.manager.get_or_create_session(step.session_id)
+        count = session.get("count", torch.zeros(STATE_BYTES // 4)) + 1
+        session.put("count", count)
+        if gate := inputs.get("gate"):
+            Path(f"{gate}.reached").touch()
+            while not Path(gate).exists():
+                time.sleep(0.01)
+                if not inputs.get("one_slice"):
+                    yield
+        if inputs.get("fail") == "bug":
+            raise ZeroDivisionError("a secret detail")
+        if inputs.get("fail") == "memory":
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return {"actions": np.full((1, 1), count[0].item(), np.float32)}
+
+
+class PuppetAdapter(Adapter):
+    class Options(BaseModel):
+        pass
+
+    def __init__(self, repository, options):
+        pass
+
+    @staticmethod
+    def recognises(repository):
+        return bool(repository.find("config.json")) and repository.document("config.json") == {"model_type": "puppet"}
+
+    def describe(self):
+        inputs = {"gate": Field(kind="text"), "fail": Field(kind="text"), "one_slice": Field(kind="flag")}
+        policy = Mode(inputs=inputs, outputs={"actions": Field(kind="array", shape=(1, 1))})
+        return Description(name="puppet", family="puppet", modes={"policy": policy}, fps=100, robot_metadata={})
+
+    def plan(self, dtype, prompt=None):
+        return MemoryPlan({}, {"count": STATE_BYTES}, STATE_BYTES, {}, 0)
+
+    def load(self, device, dtype, workspace):
+        return Puppet()
