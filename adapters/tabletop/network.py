@@ -1,0 +1,79 @@
+"""The built-in model's transformer passes, shared by serving and training.
+
+A latent frame is [B, 16, 1, 8, 8]: for each of its four video frames, one map for each of the four objects.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from worldsvc.diffusion import rope
+from worldsvc.diffusion.attention import Context
+from worldsvc.diffusion.transformer import PATCH, Conditions, TransformerConfig, WanTransformer
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.slices import Slices
+
+GRID = 8
+OBJECTS = 4
+LATENT_CHANNELS = FRAMES_PER_LATENT * OBJECTS
+INPUT_CHANNELS = LATENT_CHANNELS + 2 + 2 * FRAMES_PER_LATENT  # The latent, pixel coordinates and the given actions.
+CACHED_FRAMES = 2
+
+# The timestep tells the three kinds of pass apart.
+_COMMIT, _ACT, _IMAGINE = 0.0, 500.0, 1000.0
+
+
+class TabletopNetwork(nn.Module):
+    def __init__(self, config: TransformerConfig, workspace: Workspace | None = None) -> None:
+        super().__init__()
+        self.transformer = WanTransformer(config, workspace)
+        self.action_tokens = nn.Parameter(0.5 * torch.randn(FRAMES_PER_LATENT, config.dim))
+        self.state_encoder = nn.Linear(2, config.dim)
+        self.action_decoder = nn.Sequential(nn.LayerNorm(config.dim), nn.Linear(config.dim, 2))
+
+    def remember(self, latent: Tensor, position: int, cache: Sequence[Tensor]) -> Slices[list[Tensor]]:
+        """The cache block of a finished latent frame. It does not depend on the prompt, so a new one costs nothing."""
+        inputs = _with_conditions(latent, latent.new_zeros(len(latent), FRAMES_PER_LATENT, 2))
+        return self.transformer.commit(inputs, self._conditions(_COMMIT, position, cache))
+
+    def act(self, state: Tensor, prompt: Context, position: int, cache: Sequence[Tensor]) -> Slices[Tensor]:
+        """Actions [B, 4, 2] from the pusher's position [B, 2]. The action tokens see the discs only in the cache."""
+        tokens = self.action_tokens + self.state_encoder(4 * state - 2)[:, None]
+        conditions = self._conditions(_ACT, position, cache, prompt, tokens=FRAMES_PER_LATENT)
+        (hidden,) = yield from self.transformer.run(tokens, conditions)
+        actions: Tensor = self.action_decoder(hidden)
+        return actions
+
+    def imagine(
+        self, previous: Tensor, actions: Tensor, noise: Tensor, position: int, cache: Sequence[Tensor]
+    ) -> Slices[Tensor]:
+        """The latent frame that follows `previous` under actions [B, 4, 2].
+
+        It takes one flow step, from a noisy copy of the world standing still, so resting discs need no work.
+        """
+        sample = previous[:, -OBJECTS:].repeat(1, FRAMES_PER_LATENT, 1, 1, 1) + noise
+        conditions = self._conditions(_IMAGINE, position, cache)
+        tokens = self.transformer.embed(_with_conditions(sample, actions))
+        (hidden,) = yield from self.transformer.run(tokens, conditions)
+        return sample - self.transformer.flow(hidden, conditions.time, sample)
+
+    def _conditions(
+        self, timestep: float, position: int, cache: Sequence[Tensor], *contexts: Context, tokens: int | None = None
+    ) -> Conditions:
+        side = GRID // PATCH
+        angles = rope.video_angles([position], side, side, self.transformer.config.head_dim)
+        if tokens is not None:  # Action tokens share their frame's position, in the grid's first place.
+            angles = angles[:1].expand(tokens, -1)
+        rotation = rope.rotation(angles, self.action_tokens.device)
+        return Conditions(self.transformer.embed_time([timestep]), rotation, contexts, cache)
+
+
+def _with_conditions(latent: Tensor, actions: Tensor) -> Tensor:
+    """Add the channels that tell each pixel where it is and how far the pusher means to go."""
+    axis = torch.linspace(-1, 1, GRID, device=latent.device, dtype=latent.dtype)
+    coordinates = torch.stack(torch.meshgrid(axis, axis, indexing="xy"))[None, :, None]
+    travel = (actions.cumsum(1).flatten(1) / FRAMES_PER_LATENT)[..., None, None, None]
+    shape = (len(latent), -1, 1, GRID, GRID)
+    return torch.cat([latent, coordinates.expand(shape), travel.expand(shape)], dim=1)

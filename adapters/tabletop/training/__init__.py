@@ -1,0 +1,1 @@
+"""Training the built-in model from the simulator alone: `python -m worldsvc.adapters.tabletop.training`."""

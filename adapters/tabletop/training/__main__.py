@@ -1,0 +1,74 @@
+"""The training command. Each part resumes from the run folder, and parts may train side by side."""
+
+import argparse
+import logging
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from worldsvc.adapters.tabletop.network import TabletopNetwork
+from worldsvc.adapters.tabletop.training import behaviour, language, loop, pixels
+from worldsvc.adapters.tabletop.training.recipe import CONFIG
+from worldsvc.diffusion.text import TextEncoder
+from worldsvc.diffusion.vae import WanVae
+
+STEPS = {"encoder": 4000, "decoder": 9000, "transformer": 24000}
+
+
+class Trainer:
+    def __init__(self, run: Path) -> None:
+        torch.manual_seed(0)
+        self.run = run
+        vae, network, text = WanVae(CONFIG.vae), TabletopNetwork(CONFIG.transformer), TextEncoder(CONFIG.text)
+        pixels.initialise(vae)
+        behaviour.initialise(network)
+        self.whole = nn.ModuleDict({"vae": vae, "network": network, "text": text})
+        self.modules = {
+            "encoder": nn.ModuleList([vae.encoder, vae.quant_conv]),
+            "decoder": nn.ModuleList([vae.decoder, vae.post_quant_conv]),
+            "transformer": nn.ModuleList([network, text]),
+        }
+        self.losses = {
+            "encoder": partial(pixels.encoder_losses, vae),
+            "decoder": partial(pixels.decoder_losses, vae),
+            "transformer": partial(behaviour.losses, network, text),
+        }
+
+    def train(self, part: str, steps: int) -> None:
+        self.run.mkdir(parents=True, exist_ok=True)
+        rate = 2e-3 if part == "transformer" else 4e-3
+        loop.train(self.modules[part], self.losses[part], steps=steps, rate=rate, file=self.run / f"{part}.pt")
+
+    def export(self, output: Path) -> None:
+        for part, module in self.modules.items():
+            module.load_state_dict(torch.load(self.run / f"{part}.pt", weights_only=True)["model"])
+        output.mkdir(parents=True, exist_ok=True)
+        save_file({name: p.detach() for name, p in self.whole.named_parameters()}, output / "model.safetensors")
+        (output / "config.json").write_text(CONFIG.model_dump_json(indent=1) + "\n")
+        language.build_tokenizer().save(str(output / "tokenizer.json"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=[*STEPS, "export"], help="default: all of them, in turn")
+    parser.add_argument("--run", type=Path, default=Path("runs/tabletop"), help="where progress is kept")
+    parser.add_argument("--output", type=Path, help="where the checkpoint goes (default: RUN/checkpoint)")
+    parser.add_argument("--steps", type=int, help=f"default: {STEPS}")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    torch.set_num_threads(arguments.threads)
+    torch.set_flush_denormal(True)
+    trainer = Trainer(arguments.run)
+    for part in [arguments.part] if arguments.part else [*STEPS, "export"]:
+        if part == "export":
+            trainer.export(arguments.output or arguments.run / "checkpoint")
+        else:
+            trainer.train(part, arguments.steps or STEPS[part])
+
+
+if __name__ == "__main__":
+    main()
