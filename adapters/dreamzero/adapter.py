@@ -28,8 +28,7 @@ class DreamZeroAdapter(Adapter):
 
     @staticmethod
     def recognises(repository: Repository) -> bool:
-        config = repository.document("config.json") if repository.find("config.json") else None
-        return isinstance(config, dict) and "action_head_cfg" in config
+        return "action_head_cfg" in repository.settings("config.json")
 
     def describe(self) -> Description:
         config = self._config

@@ -17,16 +17,13 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Repository:
     """A file of a hub repository is downloaded when it is first asked for, so nothing unused is fetched."""
 
-    def __init__(self, location: str | Path) -> None:
+    def __init__(self, location: str | Path, name: str | None = None) -> None:
         self.location = str(location)
         folder = Path(location).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder is None and not _HUB_ID.fullmatch(self.location):
             raise StartupError(f"{self.location} is not a folder or a hub id")
-
-    @property
-    def name(self) -> str:
-        return self._folder.resolve().name if self._folder else self.location
+        self.name = name or (self._folder.resolve().name if self._folder else self.location)
 
     def find(self, name: str) -> Path | None:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -51,6 +48,11 @@ class Repository:
         if (path := self.find(name)) is None:
             raise StartupError(f"{self.location} has no {name}")
         return path
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The top level of a JSON file, which is empty if there is none."""
+        content = self.document(name) if self.find(name) else None
+        return content if isinstance(content, dict) else {}
 
     def document(self, name: str) -> Any:
         """A JSON or YAML file's content."""

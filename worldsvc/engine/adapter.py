@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -52,6 +53,7 @@ class Model(ABC):
 
     networks: nn.Module
     constants: object = ()  # Tensors that were computed once and serve every session.
+    cpu_threads: int | None = None  # The most that it gains from.
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
         """Give a new session its first state."""
@@ -66,6 +68,7 @@ class Adapter(ABC):
     """One checkpoint of a family. Constructing it reads configurations only."""
 
     Options: type[BaseModel]  # What `--option` may set.
+    built_in: Path | None = None  # Weights that ship with the adapter, and are served under its family's name.
 
     @abstractmethod
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None: ...
@@ -99,6 +102,8 @@ def find_adapters(locations: list[str], options: Mapping[str, str]) -> list[Adap
 
 
 def _recognise(location: str, families: dict[str, type[Adapter]]) -> tuple[type[Adapter], Repository]:
+    if location in families and (folder := families[location].built_in):
+        return families[location], Repository(folder, name=location)
     repository = Repository(location)
     for family in families.values():
         if family.recognises(repository):

@@ -41,6 +41,11 @@ def prepare(device: torch.device, dtype: torch.dtype) -> None:
         torch.backends.cudnn.allow_tf32 = dtype != torch.float32
 
 
+def use_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
+
+
 def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)

@@ -1,46 +1,22 @@
 """Sessions as the server sees them: which exist, and the operations on them. No torch, and no sockets."""
 
-import asyncio
+import contextlib
 import secrets
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from worldsvc.engine.channel import Message
+from worldsvc.engine.session import Result, Session
 from worldsvc.engine.supervisor import Supervisor
 from worldsvc.engine.worker_process import WorkerGoneError
-from worldsvc.protocol.description import Description, Mode
+from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.settings import Settings
 
 
-@dataclass(eq=False)
-class Session:
-    id: str
-    model: Description
-    mode_name: str
-    steps: int = 0
-    created_at: float = field(default_factory=time.time)
-    ended: ServiceError | None = None  # Why it cannot go on. Whoever uses it next is told.
-    was_reset: bool = False  # A client asked for its end, so its id may start afresh without a word.
-    # The worker's name for it, never reused, so that a late request cannot reach a successor with the same id.
-    key: str = field(default_factory=lambda: secrets.token_hex(8))
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-    @property
-    def mode(self) -> Mode:
-        return self.model.modes[self.mode_name]
-
-
-@dataclass(frozen=True)
-class Result:
-    index: int
-    outputs: dict[str, Any]
-    timing: dict[str, float]
-
-
 class Engine:
+    """All inputs have been validated. An operation that raises leaves its session as it was."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.sessions: dict[str, Session] = {}
@@ -50,65 +26,129 @@ class Engine:
         """Waits until they are loaded."""
         return (await self.supervisor.worker()).models
 
+    async def model(self, name: str | None) -> Description:
+        """The first one, if none is named."""
+        models = await self.models()
+        for model in models:
+            if name in (None, model.name):
+                return model
+        names = ", ".join(model.name for model in models)
+        raise ServiceError(Code.UNKNOWN_MODEL, f"there is no model {brief(name)}; the models are {names}", "model")
+
+    def find(self, session_id: str) -> Session:
+        if session_id not in self.sessions:
+            raise ServiceError(Code.UNKNOWN_SESSION, f"there is no session {brief(session_id)}")
+        return self.sessions[session_id]
+
     async def open(
         self,
         model: Description,
         mode: str,
         inputs: Mapping[str, Any],
         seed: int | None = None,
+        prompt: str = "",
         session_id: str | None = None,
     ) -> Session:
-        """`inputs` have been validated. The session is listed at once, and its steps wait until it is open."""
+        """The session is listed at once, and its steps wait until it is open."""
         if len(self.sessions) >= self.settings.max_sessions:
             raise ServiceError(Code.TOO_MANY_SESSIONS, f"the server holds its limit of {len(self.sessions)} sessions")
-        session = Session(session_id or secrets.token_hex(12), model, mode)
+        session = Session(session_id or secrets.token_hex(12), model, mode, inputs, seed, prompt)
         self.sessions[session.id] = session
         try:
             async with session.turn:
-                await self._call(session, "open", model=model.name, mode=mode, inputs=inputs, seed=seed)
+                await self._start(session, inputs, seed)
         except BaseException:
             await self.close(session)
             raise
         return session
 
-    async def step(self, session: Session, inputs: Mapping[str, Any]) -> Result:
-        """`inputs` have been validated. If this raises, the session is as it was."""
+    async def step(
+        self,
+        session: Session,
+        inputs: Mapping[str, Any],
+        prompt: str | None = None,
+        number: int | None = None,
+        token: str | None = None,
+    ) -> Result:
+        """One step of a client's. With the `number` and `token` of the last one, that one's result is given again."""
         async with session.turn:
-            answer = await self._call(session, "step", inputs=inputs)
-            session.steps += 1
-            return Result(session.steps - 1, answer["outputs"], answer["timing"])
+            session.check_alive()
+            if session.stream is not None:
+                raise ServiceError(Code.STREAMING, "the session is streaming; send it inputs, or stop it first")
+            if session.last is not None and (number, token) == (session.last.index, session.last_token):
+                return session.last
+            if number not in (None, session.steps):
+                raise ServiceError(Code.OUT_OF_ORDER, f"the next step is {session.steps}; got {number}", "step")
+            result = await self.advance(session, inputs, prompt, session.steps)
+            session.last_token = token
+            return result
+
+    async def advance(
+        self, session: Session, inputs: Mapping[str, Any], prompt: str | None, input_number: int | None
+    ) -> Result:
+        """Run a step. The caller holds the session's turn."""
+        prompt = session.prompt if prompt is None else prompt
+        answer = await self._call(session, "step", inputs={**inputs, "prompt": prompt})
+        result = session.last = Result(
+            index=session.steps,
+            epoch=session.epoch,
+            prompt=prompt,
+            input=input_number,
+            dropped_inputs=session.dropped_inputs,
+            first_frame=session.frames,
+            outputs=answer["outputs"],
+            timing=answer["timing"],
+        )
+        session.prompt = prompt
+        session.steps += 1
+        session.frames += len(result.outputs.get("frames", ()))
+        session.announce(result)
+        return result
+
+    async def set_prompt(self, session: Session, prompt: str) -> None:
+        """On return, `session.steps` is the first step that uses it."""
+        async with session.turn:
+            session.check_alive()
+            session.prompt = prompt
+
+    async def reset(
+        self, session: Session, inputs: Mapping[str, Any] | None, seed: int | None, prompt: str | None
+    ) -> None:
+        """Start over under the same id. Whatever is not given stays as it was."""
+        async with session.turn:
+            await self._start(
+                session, session.start if inputs is None else inputs, session.seed if seed is None else seed
+            )
+            session.prompt = session.prompt if prompt is None else prompt
+            session.epoch, session.steps, session.last = session.epoch + 1, 0, None
 
     async def close(self, session: Session, reason: str = "was closed") -> None:
         """A step in progress stops at the end of its slice."""
         if self.sessions.get(session.id) is session:
             del self.sessions[session.id]
         if session.ended is None:
-            session.ended = ServiceError(Code.UNKNOWN_SESSION, f"session {brief(session.id)} {reason}")
-            try:
+            session.end(ServiceError(Code.UNKNOWN_SESSION, f"session {brief(session.id)} {reason}"))
+            with contextlib.suppress(WorkerGoneError):  # Then its state has gone too.
                 await (await self.supervisor.worker()).call("close", session=session.key)
-            except WorkerGoneError:
-                return  # Its state went with the worker.
+
+    async def _start(self, session: Session, inputs: Mapping[str, Any], seed: int | None) -> None:
+        await self._call(session, "open", model=session.model.name, mode=session.mode_name, inputs=inputs, seed=seed)
+        session.start, session.seed = inputs, seed
 
     async def _call(self, session: Session, op: str, **arguments: Any) -> Message:
-        worker = None if session.ended else await self.supervisor.worker()
-        if worker is None or session.ended:
-            raise _copy(session.ended)
+        session.check_alive()
+        worker = await self.supervisor.worker()
+        session.check_alive()
         try:
             return await worker.call(op, session=session.key, **arguments)
-        except WorkerGoneError:
-            session.ended = session.ended or _lost(session)
-            raise _copy(session.ended) from None
+        except WorkerGoneError as error:
+            session.end(_lost(session))
+            raise _lost(session) from error
 
     def _lose_sessions(self) -> None:
         for session in self.sessions.values():
-            session.ended = session.ended or _lost(session)
+            session.end(_lost(session))
 
 
 def _lost(session: Session) -> ServiceError:
     return ServiceError(Code.SESSION_LOST, f"session {brief(session.id)} was lost: its worker process stopped")
-
-
-def _copy(error: ServiceError | None) -> ServiceError:
-    """Raising one error object again and again would grow its traceback without end."""
-    assert error is not None
-    return ServiceError(error.code, error.message)

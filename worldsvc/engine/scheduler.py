@@ -17,6 +17,7 @@ class Task:
     owner: str
     work: Slices[None]
     timing: Timing = field(default_factory=Timing)
+    before_slice: Callable[[], None] = lambda: None
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Scheduler:
         task, started = lane.tasks[0], self._clock()
         try:
             with task.timing.running():
+                task.before_slice()
                 next(task.work)
         except StopIteration:
             self._remove(name, task)

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 from typing import Any
 
-from worldsvc.engine.engine import Engine, Session
+from worldsvc.engine.engine import Engine
+from worldsvc.engine.session import Session
 from worldsvc.engine.worker_process import WorkerGoneError
 
 _ANSWER_WITHIN_S = 5
@@ -49,5 +50,8 @@ def _describe(session: Session) -> dict[str, Any]:
         "mode": session.mode_name,
         "tier": "lost" if session.ended else "device",
         "steps": session.steps,
+        "streaming": session.stream is not None,
+        "watchers": len(session.listeners) - (session.stream is not None),
+        "dropped_inputs": session.dropped_inputs,
         "created_at": int(session.created_at),
     }

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from worldsvc.media.images import MAX_PIXELS, decode_image
 from worldsvc.protocol.description import Field
 from worldsvc.protocol.errors import bad_input, brief
+from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
 
-MAX_TEXT_CHARACTERS = 16_384
 MAX_FRAMES_A_STEP = 1024
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -45,6 +46,7 @@ class Worker:
         self._weight_bytes = sum(device_bytes([tensors_of(each.networks) for each in self._models.values()]).values())
         self._constant_bytes = sum(device_bytes([each.constants for each in self._models.values()]).values())
         self._uses: dict[str, _Use] = {}
+        self._threads = torch.get_num_threads()
 
     def accept(self, request: Message) -> None:
         session_id = request["session"]
@@ -58,7 +60,9 @@ class Worker:
         timing = Timing()
         work = self._answer(request, timing)
         next(work)
-        self.scheduler.add(self._uses[session_id].model, Task(session_id, work, timing))
+        name = self._uses[session_id].model
+        threads = min(self._models[name].cpu_threads or self._threads, self._threads)
+        self.scheduler.add(name, Task(session_id, work, timing, partial(devices.use_threads, threads)))
 
     def stats(self) -> Message:
         """Safe to call from another thread. A step in progress is not in it yet."""
@@ -81,6 +85,7 @@ class Worker:
             outputs = None
             with session.transaction():
                 if request["op"] == "open":
+                    session.clear()
                     yield from model.open(step, request["inputs"], request["seed"])
                 else:
                     outputs = yield from model.step(step, request["inputs"])

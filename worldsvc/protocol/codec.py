@@ -15,6 +15,14 @@ MAX_VALUES = 1 << 18  # One byte of a message can become a Python object, so the
 _DTYPE_KINDS = "biufUS"
 
 
+class MessageError(ServiceError):
+    """A map in which some array is faulty. `raw` is the map, which still tells whom to answer."""
+
+    def __init__(self, cause: ServiceError, raw: dict[Any, Any]) -> None:
+        super().__init__(cause.code, cause.message, cause.field)
+        self.raw = raw
+
+
 def pack(message: object) -> bytes:
     packed: bytes = msgpack.packb(message, default=_encode)
     return packed
@@ -36,7 +44,10 @@ def unpack(data: bytes | bytearray | memoryview, max_values: int = MAX_VALUES) -
         value = msgpack.unpackb(data, list_hook=count, object_hook=count, **limits)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ServiceError(Code.BAD_MESSAGE, f"the message is not valid msgpack: {one_line(error)}") from error
-    return _decode(value, "message", 0)
+    try:
+        return _decode(value, "message", 0)
+    except ServiceError as error:
+        raise MessageError(error, value if isinstance(value, dict) else {}) from None
 
 
 def unpack_map(data: bytes) -> dict[Any, Any]:
@@ -47,6 +58,8 @@ def unpack_map(data: bytes) -> dict[Any, Any]:
 
 
 def _encode(value: object) -> dict[bytes, object]:
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):  # Tensors and Pillow's images too.
+        value = value if isinstance(value, np.generic) else np.asarray(value)
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in _DTYPE_KINDS:
         raise TypeError(f"cannot send a value of type {getattr(value, 'dtype', type(value).__name__)}")
     if isinstance(value, np.generic):

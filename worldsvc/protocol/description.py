@@ -16,6 +16,7 @@ class Field(BaseModel, frozen=True):
     shape: tuple[int, ...] = ()
     required: bool = False
     any_size: bool = False  # The model resizes pictures of another size itself.
+    bounds: tuple[float, float] | None = None  # The model clips numbers to these.
     about: str = ""
 
 

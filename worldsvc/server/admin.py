@@ -6,7 +6,6 @@ from starlette.routing import Route
 
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.stats import collect_stats
-from worldsvc.protocol.errors import Code, ServiceError, brief
 
 
 async def healthz(request: Request) -> Response:
@@ -29,11 +28,9 @@ async def list_sessions(request: Request) -> Response:
 
 async def delete_session(request: Request) -> Response:
     engine: Engine = request.app.state.engine
-    session_id = request.path_params["id"]
-    if session_id not in engine.sessions:
-        raise ServiceError(Code.UNKNOWN_SESSION, f"there is no session {brief(session_id)}")
-    await engine.close(engine.sessions[session_id], "was closed by an administrator")
-    return JSONResponse({"id": session_id, "object": "session.deleted", "deleted": True})
+    session = engine.find(request.path_params["id"])
+    await engine.close(session, "was closed by an administrator")
+    return JSONResponse({"id": session.id, "object": "session.deleted", "deleted": True})
 
 
 ROUTES = [

@@ -7,8 +7,9 @@ from starlette.routing import WebSocketRoute
 
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.server import admin
+from worldsvc.server import admin, page
 from worldsvc.server.robot import OmniConnection, OpenPiConnection
+from worldsvc.server.session_socket import serve_session_socket
 
 _STATUS: dict[str, int] = {
     Code.BAD_MESSAGE: 400,
@@ -24,7 +25,9 @@ def create_app(engine: Engine) -> Starlette:
         routes=[
             WebSocketRoute("/", OpenPiConnection.serve),
             WebSocketRoute("/v1/realtime/robot/openpi", OmniConnection.serve),
+            WebSocketRoute("/v1/session", serve_session_socket),
             *admin.ROUTES,
+            *page.ROUTES,
         ],
         exception_handlers={ServiceError: _error_response},
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.websockets import WebSocket
 
-from worldsvc.engine.engine import Engine, Result
+from worldsvc.engine.engine import Engine
+from worldsvc.engine.session import Result
 from worldsvc.engine.validation import validate
 from worldsvc.protocol.codec import pack, unpack_map
 from worldsvc.protocol.description import Description

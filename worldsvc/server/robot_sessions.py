@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from worldsvc.engine.engine import Engine, Result, Session
+from worldsvc.engine.engine import Engine
+from worldsvc.engine.session import Result, Session
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import ServiceError, bad_input, brief
 
@@ -32,7 +33,7 @@ class RobotSessions:
             )
         self._used[session_id] = session
         try:
-            return await self._engine.step(session, inputs)
+            return await self._engine.step(session, inputs, inputs.get("prompt", ""))
         except ServiceError:
             # A refused first request leaves nothing behind. An ended session has now said so, and frees its id.
             if session.ended or (is_new and session.steps == 0 and not session.turn.locked()):

@@ -17,6 +17,7 @@ class Socket:
     def __init__(self, websocket: WebSocket) -> None:
         self._websocket = websocket
         self._received: asyncio.Queue[bytes | str | None] = asyncio.Queue(_READ_AHEAD)
+        self._sending = asyncio.Lock()
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -37,10 +38,10 @@ class Socket:
 
     async def send(self, message: bytes | str) -> None:
         """Sending to a client that has gone does nothing: the end of its messages is how that shows."""
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await self._websocket.send(
-                {"type": "websocket.send", "text" if isinstance(message, str) else "bytes": message}
-            )
+        kind = "text" if isinstance(message, str) else "bytes"
+        async with self._sending:  # Messages leave in the order of their calls.
+            with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+                await self._websocket.send({"type": "websocket.send", kind: message})
 
     async def close(self, code: int) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):

@@ -1,0 +1,93 @@
+"""The requests of the session protocol. `docs/protocol.md` describes them, and the replies."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.protocol.parsing import first_problem
+
+VERSION = 1
+MAX_TEXT_CHARACTERS = 16_384
+
+Number = Annotated[int, Field(ge=0, lt=1 << 63)]
+Prompt = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
+FrameFormat = Literal["raw", "jpeg", "h264"]
+
+
+class Request(BaseModel, strict=True, extra="forbid"):
+    request: Number | None = None  # Echoed in the reply.
+
+
+class Open(Request):
+    type: Literal["open"]
+    model: str | None = None
+    mode: str | None = None
+    seed: Number | None = None
+    prompt: Prompt = ""
+    inputs: dict[str, Any] = {}
+
+
+class SessionRequest(Request):
+    session: str
+
+
+class Step(SessionRequest):
+    type: Literal["step"]
+    step: Number
+    token: Annotated[str, Field(max_length=64)] | None = None  # Tells a repeat from another step of that number.
+    inputs: dict[str, Any] = {}
+    prompt: Prompt | None = None
+    format: FrameFormat = "raw"
+
+
+class SetPrompt(SessionRequest):
+    type: Literal["prompt"]
+    prompt: Prompt
+
+
+class Reset(SessionRequest):
+    type: Literal["reset"]
+    seed: Number | None = None
+    prompt: Prompt | None = None
+    inputs: dict[str, Any] | None = None
+
+
+class Attach(SessionRequest):
+    type: Literal["attach"]
+
+
+class Close(SessionRequest):
+    type: Literal["close"]
+
+
+class Watch(SessionRequest):
+    type: Literal["watch"]
+    format: FrameFormat = "raw"
+
+
+class Stream(SessionRequest):
+    type: Literal["stream"]
+    format: FrameFormat = "raw"
+    fps: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+
+
+class Input(SessionRequest):
+    type: Literal["input"]
+    input: Number
+    inputs: dict[str, Any]
+
+
+class Stop(SessionRequest):
+    type: Literal["stop"]
+
+
+AnyRequest = Open | Step | SetPrompt | Reset | Attach | Close | Watch | Stream | Input | Stop
+_REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(Annotated[AnyRequest, Field(discriminator="type")])
+
+
+def read_request(message: dict[str, Any]) -> AnyRequest:
+    try:
+        return _REQUESTS.validate_python(message)
+    except ValidationError as error:
+        raise ServiceError(Code.BAD_MESSAGE, first_problem(error)[:300]) from error

@@ -1,0 +1,19 @@
+"""The page: static files, with no build step."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+_FOLDER = Path(__file__).with_name("static")
+# The browser itself then refuses anything from outside, and any script that text might smuggle in.
+_POLICY = "default-src 'self'; img-src 'self' blob:; media-src 'self' blob:; frame-ancestors 'none'"
+
+
+async def index(request: Request) -> Response:
+    return FileResponse(_FOLDER / "index.html", headers={"Content-Security-Policy": _POLICY})
+
+
+ROUTES: list[BaseRoute] = [Route("/", index), Mount("/static", StaticFiles(directory=_FOLDER))]
