@@ -1,0 +1,8 @@
+"""Clients of the session protocol, sync and asyncio. They do not import torch."""
+
+from worldsvc.client.asynchronous import AsyncClient, AsyncSession, AsyncStream
+from worldsvc.client.blocking import Client, Session, Stream
+from worldsvc.client.chunk import Chunk
+from worldsvc.protocol.errors import ServiceError
+
+__all__ = ["AsyncClient", "AsyncSession", "AsyncStream", "Chunk", "Client", "ServiceError", "Session", "Stream"]

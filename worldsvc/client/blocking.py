@@ -1,0 +1,134 @@
+"""The sync client: the asyncio one, run on a thread of its own, which keeps the socket alive between calls."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+from worldsvc.client.asynchronous import AsyncClient, AsyncSession, AsyncStream
+from worldsvc.client.chunk import Chunk
+from worldsvc.protocol.messages import FrameFormat
+
+T = TypeVar("T")
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="worldsvc client", daemon=True)
+        self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._loop.is_closed()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self.closed:
+            work.close()
+            raise ConnectionError("the client is closed")
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+class Client:
+    """Connects at once. Its methods, and those of `Session` and `Stream`, are those of their asyncio twins."""
+
+    def __init__(self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None) -> None:
+        self._loop = _Loop()
+        try:
+            self._client = self._loop.run(AsyncClient(url, api_key).__aenter__())
+        except BaseException:
+            self._loop.close()
+            raise
+
+    @property
+    def models(self) -> list[dict[str, Any]]:
+        return self._client.models
+
+    def open(
+        self,
+        mode: str | None = None,
+        *,
+        model: str | None = None,
+        prompt: str | None = None,
+        seed: int | None = None,
+        format: FrameFormat = "raw",
+        **inputs: Any,
+    ) -> "Session":
+        opening = self._client.open(mode, model=model, prompt=prompt, seed=seed, format=format, **inputs)
+        return Session(self._loop, self._loop.run(opening))
+
+    def attach(self, session_id: str, *, format: FrameFormat = "raw") -> "Session":
+        return Session(self._loop, self._loop.run(self._client.attach(session_id, format=format)))
+
+    def close(self) -> None:
+        """Disconnect. Sessions stay open on the server."""
+        if not self._loop.closed:
+            self._loop.run(self._client.__aexit__())
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Session:
+    def __init__(self, loop: _Loop, session: AsyncSession) -> None:
+        self._loop, self._session = loop, session
+        self.id, self.model, self.mode = session.id, session.model, session.mode
+
+    def step(self, *, prompt: str | None = None, **inputs: Any) -> Chunk:
+        return self._loop.run(self._session.step(prompt=prompt, **inputs))
+
+    def set_prompt(self, prompt: str) -> int:
+        return self._loop.run(self._session.set_prompt(prompt))
+
+    def reset(self, *, prompt: str | None = None, seed: int | None = None, **inputs: Any) -> None:
+        self._loop.run(self._session.reset(prompt=prompt, seed=seed, **inputs))
+
+    def stream(self, fps: float | None = None) -> "Stream":
+        return Stream(self._loop, self._loop.run(self._session.stream(fps)))
+
+    def watch(self) -> "Stream":
+        return Stream(self._loop, self._loop.run(self._session.watch()))
+
+    def close(self) -> None:
+        self._loop.run(self._session.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Stream:
+    def __init__(self, loop: _Loop, stream: AsyncStream) -> None:
+        self._loop, self._stream = loop, stream
+
+    def push(self, **inputs: Any) -> int:
+        return self._loop.run(self._stream.push(**inputs))
+
+    def stop(self) -> None:
+        self._loop.run(self._stream.stop())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        try:
+            return self._loop.run(self._stream.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
