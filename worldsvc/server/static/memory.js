@@ -1,0 +1,61 @@
+// Live memory, from /stats.
+
+import { byId, element, sleep } from "./view.js";
+
+const PALETTE = ["#7c9cff", "#3ecf8e", "#f0b24a", "#e8749b", "#54c7dd", "#b08cf2", "#c7cf5a", "#e88a5c"];
+const MOST_SESSIONS = 50;
+const colours = new Map();
+
+const total = (byName) => Object.values(byName).reduce((a, b) => a + b, 0);
+
+function formatBytes(count) {
+  const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);
+  return `${(count / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** A name keeps its colour wherever it appears. */
+function swatch(name, grow) {
+  if (!colours.has(name)) colours.set(name, PALETTE[colours.size % PALETTE.length]);
+  const node = element("i", "");
+  node.style.background = colours.get(name);
+  if (grow) node.style.flexGrow = grow;
+  return node;
+}
+
+function breakdown(tag, title, note, parts) {
+  const entries = Object.entries(parts).sort(([, a], [, b]) => b - a);
+  const line = ([name, bytes]) => element("li", "", swatch(name), name, element("span", "", formatBytes(bytes)));
+  return element(
+    tag,
+    "",
+    element("div", "row", element("b", "", title), element("span", "", formatBytes(total(parts)))),
+    element("p", "quiet", note),
+    element("div", "bar", ...entries.map(([name, bytes]) => swatch(name, bytes))),
+    element("ul", "legend", ...entries.map(line)),
+  );
+}
+
+function showDevice([name, { weights, session_state, workspace, resident, reserved }]) {
+  const process = resident ?? reserved;
+  const note = process ? `the worker holds ${formatBytes(process)} in all` : "";
+  return breakdown("div", name, note, { weights, "session state": session_state, workspace });
+}
+
+function showSession({ id, model, mode, tier, steps, items, exclusive_nbytes }) {
+  const note = `${model} · ${mode} · ${tier} · ${steps} steps · ${formatBytes(total(exclusive_nbytes))} its own`;
+  return breakdown("li", id, note, items);
+}
+
+export async function watchMemory() {
+  for (; ; await sleep(1000)) {
+    const response = document.hidden ? null : await fetch("stats").catch(() => null);
+    if (!response?.ok) continue;
+    const stats = await response.json();
+    const largest = stats.sessions.toSorted((a, b) => total(b.nbytes) - total(a.nbytes)).slice(0, MOST_SESSIONS);
+    byId("memory-total").textContent = `${formatBytes(stats.total_nbytes)} in sessions`;
+    byId("session-count").textContent =
+      largest.length < stats.sessions.length ? `the largest ${largest.length} of ${stats.sessions.length}` : largest.length;
+    byId("devices").replaceChildren(...Object.entries(stats.devices).map(showDevice));
+    byId("sessions").replaceChildren(...largest.map(showSession));
+  }
+}
