@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test lint format typecheck
+.PHONY: setup run evaluate train test lint format typecheck
 
 setup: $(INSTALLED)
 
@@ -15,8 +15,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 run: setup
-	@echo "Serving the small DreamZero test checkpoint. Its weights are random, so its actions mean nothing."
-	$(BIN)/worldsvc serve tests/data/dreamzero/checkpoint $(ARGS)
+	$(BIN)/worldsvc serve $(ARGS)
+
+evaluate: setup
+	$(BIN)/python -m benchmarks.tabletop $(ARGS)
+
+train: setup
+	$(BIN)/python -m worldsvc.adapters.tabletop.training $(ARGS)
 
 test: setup
 	$(BIN)/pytest $(ARGS)

@@ -4,6 +4,7 @@ from hypothesis import settings
 
 from tests.dreamzero import CHECKPOINT
 from tests.servers import PUPPET, ROOT, Server
+from worldsvc.client import Client
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,17 +22,29 @@ def no_gradients():
         yield
 
 
+@pytest.fixture
+def gradients(no_gradients):
+    with torch.enable_grad():
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_server():
-    with Server(CHECKPOINT, PUPPET) as server:
+    with Server("tabletop", CHECKPOINT, PUPPET) as server:
         yield server
 
 
 @pytest.fixture
 def server(shared_server):
-    """It serves the DreamZero test checkpoint and the puppet, and has no sessions."""
+    """It serves the built-in model, the DreamZero test checkpoint and the puppet, and has no sessions."""
     yield shared_server
     shared_server.close_sessions()
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url) as client:
+        yield client
 
 
 @pytest.fixture

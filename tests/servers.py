@@ -17,7 +17,7 @@ PLUGIN = ROOT / "tests/plugin"
 PUPPET = PLUGIN / "model"
 WORLDSVC = Path(sys.executable).with_name("worldsvc")
 OMNI = "/v1/realtime/robot/openpi"
-PATIENCE_S = 120
+PATIENCE_S = 60
 
 
 def environment(**extra):
@@ -74,8 +74,11 @@ class Server:
     def session(self, session_id):
         return next((each for each in self.stats()["sessions"] if each["id"] == session_id), None)
 
-    def robot(self, path="/"):
-        return Robot(self.url + path)
+    def robot(self, path="/", model=None):
+        """Where it serves the DreamZero test checkpoint among others, that is the default."""
+        if model is None and "?" not in path and path != "/v1/session" and "tabletop, checkpoint" in self.log:
+            model = "checkpoint"
+        return Robot(self.url + path + (f"?model={model}" if model else ""))
 
     def close_sessions(self):
         for session in self.stats()["sessions"]:

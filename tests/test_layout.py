@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "worldsvc/diffusion": ANYWHERE,
     "worldsvc/engine": ANYWHERE | {"state", "media", "diffusion", "settings", "logs"},
     "worldsvc/server": ANYWHERE | {"engine", "media", "settings"},
+    "worldsvc/client": ANYWHERE | {"media"},
     "adapters": ANYWHERE | {"engine.adapter", "diffusion", "media", "state"},
 }
 
@@ -35,8 +36,8 @@ def test_imports_point_one_way(folder):
     assert not {(file, name) for file, name in found if name.startswith("worldsvc.") and not name.startswith(allowed)}
 
 
-def test_the_server_process_and_the_scheduler_never_import_torch():
-    modules = "worldsvc.cli, worldsvc.server.run, worldsvc.engine.scheduler"
+def test_the_server_process_the_clients_and_the_scheduler_never_import_torch():
+    modules = "worldsvc.cli, worldsvc.client.gym, worldsvc.server.run, worldsvc.engine.scheduler"
     assert (
         subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"]).returncode
         == 0

@@ -47,7 +47,7 @@ def count(robot, session_id):
 
 
 def test_the_openpi_client_works_and_its_session_ends_with_its_socket(server):
-    client = WebsocketClientPolicy("127.0.0.1", server.port)
+    client = WebsocketClientPolicy(f"{server.url}/?model=checkpoint")
     assert client.get_server_metadata() == EPISODE["server_metadata"]
     for index in range(2):
         reply = client.infer(observation(index))

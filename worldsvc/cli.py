@@ -29,7 +29,9 @@ Config = Annotated[Path | None, typer.Option(help="A TOML file with a key for ea
 @app.command()
 def serve(
     context: typer.Context,
-    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="Folders or hub ids.")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Folders or hub ids.  [default: tabletop]")
+    ] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.  [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(help="0 takes any free port.  [default: 8000]")] = None,
     device: Device = None,
@@ -49,15 +51,13 @@ def serve(
     from worldsvc.settings import read_settings
 
     settings = read_settings({name: value for name, value in context.params.items() if name != "config"}, config)
-    if not settings.models:
-        raise StartupError("name a model: a folder or a hub id")
     configure_logging()
     asyncio.run(run.serve(settings))
 
 
 @app.command()
 def plan(
-    model: Annotated[str, typer.Argument(help="A folder or a hub id.")],
+    model: Annotated[str, typer.Argument(help="A folder or a hub id.")] = "tabletop",
     device: Device = None,
     dtype: Annotated[str | None, typer.Option(help="By default both bfloat16 and float32 are shown.")] = None,
     option: AdapterOptions = None,

@@ -34,7 +34,7 @@ def _pairs(value: object) -> object:
 
 
 class Settings(BaseModel, frozen=True, extra="forbid"):
-    models: Annotated[list[str], BeforeValidator(_words)] = []
+    models: Annotated[list[str], BeforeValidator(_words)] = ["tabletop"]
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     device: str = "auto"

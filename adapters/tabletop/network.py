@@ -53,7 +53,7 @@ class TabletopNetwork(nn.Module):
 
         It takes one flow step, from a noisy copy of the world standing still, so resting discs need no work.
         """
-        sample = previous[:, -OBJECTS:].repeat(1, FRAMES_PER_LATENT, 1, 1, 1) + noise
+        sample = held_still(previous) + noise
         conditions = self._conditions(_IMAGINE, position, cache)
         tokens = self.transformer.embed(_with_conditions(sample, actions))
         (hidden,) = yield from self.transformer.run(tokens, conditions)
@@ -68,6 +68,11 @@ class TabletopNetwork(nn.Module):
             angles = angles[:1].expand(tokens, -1)
         rotation = rope.rotation(angles, self.action_tokens.device)
         return Conditions(self.transformer.embed_time([timestep]), rotation, contexts, cache)
+
+
+def held_still(latent: Tensor) -> Tensor:
+    """A latent frame that repeats the last video frame of this one."""
+    return latent[:, -OBJECTS:].repeat(1, FRAMES_PER_LATENT, 1, 1, 1)
 
 
 def _with_conditions(latent: Tensor, actions: Tensor) -> Tensor:

@@ -9,23 +9,21 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from worldsvc.adapters.tabletop.network import TabletopNetwork
+from worldsvc.adapters.tabletop.model import Networks
 from worldsvc.adapters.tabletop.training import behaviour, language, loop, pixels
 from worldsvc.adapters.tabletop.training.recipe import CONFIG
-from worldsvc.diffusion.text import TextEncoder
-from worldsvc.diffusion.vae import WanVae
 
-STEPS = {"encoder": 4000, "decoder": 9000, "transformer": 24000}
+STEPS = {"encoder": 4000, "decoder": 9000, "transformer": 16000}
 
 
 class Trainer:
     def __init__(self, run: Path) -> None:
         torch.manual_seed(0)
         self.run = run
-        vae, network, text = WanVae(CONFIG.vae), TabletopNetwork(CONFIG.transformer), TextEncoder(CONFIG.text)
+        self.whole = Networks(CONFIG)
+        vae, network, text = self.whole.vae, self.whole.network, self.whole.text
         pixels.initialise(vae)
         behaviour.initialise(network)
-        self.whole = nn.ModuleDict({"vae": vae, "network": network, "text": text})
         self.modules = {
             "encoder": nn.ModuleList([vae.encoder, vae.quant_conv]),
             "decoder": nn.ModuleList([vae.decoder, vae.post_quant_conv]),

@@ -1,0 +1,93 @@
+"""The built-in model's entry point."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from worldsvc.adapters.tabletop import world
+from worldsvc.adapters.tabletop.config import TabletopConfig
+from worldsvc.adapters.tabletop.model import Networks, TabletopModel
+from worldsvc.adapters.tabletop.network import CACHED_FRAMES, GRID, LATENT_CHANNELS
+from worldsvc.diffusion import loading
+from worldsvc.diffusion.repository import Repository
+from worldsvc.diffusion.text import PromptTokenizer
+from worldsvc.diffusion.transformer import PATCH
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT, cache_elements
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.engine.adapter import Adapter, MemoryPlan
+from worldsvc.protocol.description import PROMPT, RETURN_FRAMES, Description, Field, Mode
+from worldsvc.protocol.parsing import parse
+
+_PICTURE = (world.SIZE, world.SIZE, 3)
+_ACTIONS = Field(
+    kind="array", shape=(FRAMES_PER_LATENT, 2), required=True, bounds=(-1, 1), about="an (x, y) velocity a frame"
+)
+_MODES = {
+    "play": Mode(
+        start={"image": Field(kind="image", shape=_PICTURE, required=True, any_size=True, about="the first frame")},
+        inputs={"actions": _ACTIONS},
+        outputs={"frames": Field(kind="frames", shape=_PICTURE, required=True)},
+    ),
+    "policy": Mode(
+        start={"image": Field(kind="image", shape=_PICTURE, about="the first frame")},
+        inputs={
+            "image": Field(kind="frames", shape=_PICTURE, required=True, about="the frames since the last step"),
+            "state": Field(kind="array", shape=(2,), required=True, bounds=(0, 1), about="the pusher's position"),
+            "prompt": PROMPT,
+            "return_frames": RETURN_FRAMES,
+        },
+        outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE)},
+    ),
+}
+
+
+class TabletopAdapter(Adapter):
+    Options = BaseModel
+    built_in = Path(__file__).with_name("weights")
+
+    def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
+        self._repository = repository
+        self._config = parse(TabletopConfig, repository.document("config.json"), "config.json")
+
+    @staticmethod
+    def recognises(repository: Repository) -> bool:
+        return repository.settings("config.json").get("model_type") == "tabletop"
+
+    def describe(self) -> Description:
+        metadata = {"image_resolution": [world.SIZE, world.SIZE], "action_space": "cartesian_velocity"}
+        return Description(name=self._repository.name, family="tabletop", modes=_MODES, fps=30, robot_metadata=metadata)
+
+    def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
+        config, size, frame_tokens = self._config, dtype.itemsize, (GRID // PATCH) ** 2
+        prompt_tokens = config.text_length if prompt is None else len(self._tokenizer()(prompt))
+        encoder_cache, decoder_cache = cache_elements(config.vae, world.SIZE, world.SIZE)
+        both = {
+            "kv_cache": size * config.transformer.kv_elements(CACHED_FRAMES * frame_tokens),
+            "vae_encoder_ring": size * CACHED_FRAMES * LATENT_CHANNELS * GRID**2,
+        }
+        play = {"vae_decoder_cache": size * decoder_cache}
+        policy = {
+            "vae_encoder_cache": size * encoder_cache,
+            "text_context": size * config.transformer.kv_elements(prompt_tokens),
+        }
+        with torch.device("meta"):
+            networks = Networks(config)
+        return MemoryPlan(
+            weights={name: loading.parameter_bytes(network, dtype) for name, network in networks.named_children()},
+            items=both | play | policy,
+            session=sum(both.values()) + max(sum(play.values()), sum(policy.values())),
+            on_request={},
+            workspace=2 * size * (CACHED_FRAMES + 1) * frame_tokens * config.transformer.dim,
+        )
+
+    def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> TabletopModel:
+        weights = loading.list_safetensors(self._repository, "model.safetensors")
+        with torch.device("meta"):
+            networks = Networks(self._config, workspace)
+        loading.load(networks, weights, lambda name, shape: name, device, dtype)
+        return TabletopModel(networks, self._tokenizer())
+
+    def _tokenizer(self) -> PromptTokenizer:
+        return PromptTokenizer(self._repository.file("tokenizer.json"), self._config.text_length)

@@ -1,0 +1,126 @@
+"""The built-in model's sessions."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from worldsvc.adapters.encoder_stream import EncoderStreamView, encoder_cache
+from worldsvc.adapters.tabletop import world
+from worldsvc.adapters.tabletop.config import TabletopConfig
+from worldsvc.adapters.tabletop.network import CACHED_FRAMES, TabletopNetwork, held_still
+from worldsvc.diffusion.attention import Context
+from worldsvc.diffusion.text import PromptTokenizer, TextEncoder
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT, WanVae
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.engine.adapter import Model, Step, Values
+from worldsvc.media.images import fit
+from worldsvc.media.reduction import to_frames
+from worldsvc.slices import Slices
+from worldsvc.state.view import Item
+
+_NOISE = 0.005
+# How one, two or three frames are stretched to a group of four. The encoder was trained on these.
+_STRETCHED = {0: [], 1: [0, 0, 0, 0], 2: [0, 0, 1, 1], 3: [0, 1, 2, 2]}
+
+
+class Networks(nn.Module):
+    def __init__(self, config: TabletopConfig, workspace: Workspace | None = None) -> None:
+        super().__init__()
+        self.vae = WanVae(config.vae)
+        self.network = TabletopNetwork(config.transformer, workspace)
+        self.text = TextEncoder(config.text)
+
+
+class TabletopState(EncoderStreamView):
+    """The ring holds the newest latent frames: observed ones in a policy session, and imagined ones in play."""
+
+    seed: Item[int] = Item()
+    position: Item[int] = Item(int)
+    kv_cache: Item[tuple[Tensor, ...]] = Item(tuple)
+    vae_decoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
+    prompt_ids: Item[tuple[int, ...]] = Item(tuple)
+    text_context: Item[Context] = Item()
+
+    def newest(self, frames: int) -> Tensor:
+        ring = self.vae_encoder_out
+        assert ring is not None, "a session is given a frame before it is asked for one"
+        return ring[:, :, -frames:]
+
+
+class TabletopModel(Model):
+    networks: Networks
+    cpu_threads = 1  # Its operations are too small to share out.
+
+    def __init__(self, networks: Networks, tokenize: PromptTokenizer) -> None:
+        self.networks, self._tokenize = networks, tokenize
+
+    def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
+        state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
+        state.seed = seed or 0
+        if "image" in inputs:
+            yield from self._observe(step, state, fit(inputs["image"], world.SIZE, world.SIZE)[None])
+        if step.mode == "play":
+            state.vae_enc_feat_map = []  # From here on the model sees only what it imagines.
+            _, cache = yield from self.networks.vae.decode(state.newest(1))
+            state.vae_decoder_cache = tuple(cache)
+
+    def step(self, step: Step, inputs: Values) -> Slices[Values]:
+        state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
+        return (self._play if step.mode == "play" else self._act)(step, state, inputs)
+
+    def _play(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
+        latent = yield from self._imagine(step, state, self._tensor(inputs["actions"].clip(-1, 1))[None])
+        step.timing.enter("decode")
+        video, cache = yield from self.networks.vae.decode(latent, state.vae_decoder_cache)
+        state.vae_decoder_cache = tuple(cache)
+        frames = to_frames(video)
+        state.append_vae_encoder_chunk(latent)
+        yield from self._remember(step, state, 1)
+        return {"frames": frames}
+
+    def _act(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
+        network = self.networks.network
+        if (ids := self._tokenize(inputs.get("prompt", ""))) != state.prompt_ids:
+            state.prompt_ids, state.text_context = ids, network.transformer.text_context(self.networks.text(ids))
+        yield from self._observe(step, state, inputs["image"])
+        step.timing.enter("denoise")
+        pusher = self._tensor(inputs["state"].clip(0, 1))[None]
+        actions = (yield from network.act(pusher, state.text_context, state.position, state.kv_cache)).clamp(-1, 1)
+        outputs: dict[str, object] = {"actions": actions[0].float().cpu().numpy()}
+        if inputs.get("return_frames"):
+            predicted = yield from self._imagine(step, state, actions)
+            step.timing.enter("decode")
+            video, _ = yield from self.networks.vae.decode(torch.cat([held_still(state.newest(1)), predicted], dim=2))
+            outputs["frames"] = to_frames(video[:, :, 1:])
+        return outputs
+
+    def _observe(self, step: Step, state: TabletopState, frames: NDArray[np.uint8]) -> Slices[None]:
+        """Encode every frame now. None is left pending, because the newest is the one that the policy needs."""
+        step.timing.enter("encode")
+        cache = encoder_cache(state)
+        spare = (len(frames) - (0 if cache else 1)) % FRAMES_PER_LATENT
+        whole = len(frames) - spare
+        frames = frames[[*range(whole), *(whole + index for index in _STRETCHED[spare])]]
+        video = self._tensor(frames / np.float32(127.5) - 1).permute(3, 0, 1, 2)[None]
+        latents, next_cache = yield from self.networks.vae.encode(video, cache)
+        state.vae_enc_feat_map = list(next_cache)
+        state.append_vae_encoder_chunk(latents)
+        yield from self._remember(step, state, latents.shape[2])
+
+    def _remember(self, step: Step, state: TabletopState, frames: int) -> Slices[None]:
+        """Roll the ring's newest frames into the KV window."""
+        step.timing.enter("commit")
+        for latent in state.newest(frames).split(1, dim=2):
+            blocks = yield from self.networks.network.remember(latent, state.position, state.kv_cache)
+            state.kv_cache, state.position = (*state.kv_cache, *blocks)[-CACHED_FRAMES:], state.position + 1
+
+    def _imagine(self, step: Step, state: TabletopState, actions: Tensor) -> Slices[Tensor]:
+        step.timing.enter("denoise")
+        previous = state.newest(1)
+        # The seed and the position decide the noise, so a session has no generator to keep.
+        noise = np.random.default_rng([state.seed, state.position]).normal(0, _NOISE, previous.shape)
+        return self.networks.network.imagine(previous, actions, self._tensor(noise), state.position, state.kv_cache)
+
+    def _tensor(self, array: NDArray[np.floating]) -> Tensor:
+        return torch.from_numpy(array.astype(np.float32)).to(self.networks.network.action_tokens)

@@ -1,0 +1,35 @@
+"""A server process for a benchmark."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import httpx
+
+
+@contextlib.contextmanager
+def serving(*arguments: str) -> Iterator[tuple[str, float]]:
+    """Yields its address, and the seconds that it took to be ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, started = f"http://127.0.0.1:{port}", time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "worldsvc", "serve", "--port", str(port), *arguments]) as process:
+        try:
+            with httpx.Client() as http:
+                while not _ready(http, url):
+                    if process.poll() is not None:
+                        raise SystemExit("the server did not start")
+                    time.sleep(0.05)
+            yield url, time.perf_counter() - started
+        finally:
+            process.terminate()
+
+
+def _ready(http: httpx.Client, url: str) -> bool:
+    try:
+        return http.get(f"{url}/readyz").status_code == 200
+    except httpx.TransportError:
+        return False

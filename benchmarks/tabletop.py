@@ -1,0 +1,106 @@
+"""Evaluate the built-in model through a real socket. Training never draws a scene from an integer seed."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.serving import serving
+from worldsvc.adapters.tabletop import TabletopEnv, world
+from worldsvc.client import Client
+
+
+def policy_succeeds(client: Client, seed: int, misled: bool = False, every_frame: bool = True) -> bool:
+    """A `misled` policy is told another colour than the one that counts."""
+    env = TabletopEnv()
+    observation, info = env.reset(seed=seed)
+    prompt, frames = observation["prompt"], [observation["image"]]
+    if misled:
+        others = [colour for colour in world.COLOURS if colour != info["target"]]
+        prompt = prompt.replace(info["target"], others[seed % 2])
+    with client.open("policy", prompt=prompt) as session:
+        while True:
+            chunk = session.step(image=np.stack(frames) if every_frame else frames[-1], state=observation["state"])
+            frames = []
+            for action in chunk.actions:
+                observation, _, terminated, truncated, info = env.step(action)
+                frames.append(observation["image"])
+                if terminated or truncated:
+                    return info["success"]
+
+
+def held_directions(seed: int, frames: int) -> np.ndarray:
+    """Full speed in a random direction, held for 4 to 16 frames."""
+    rng, actions = np.random.default_rng([seed, 1]), []
+    while len(actions) < frames:
+        angle = rng.uniform(0, 2 * np.pi)
+        direction = np.array([np.cos(angle), np.sin(angle)])
+        actions += [direction / np.abs(direction).max()] * rng.integers(4, 17)
+    return np.float32(actions[:frames])
+
+
+def play(client: Client, seed: int, frames: int) -> tuple[np.ndarray, np.ndarray, float]:
+    """The model's frames, the simulator's with the start frame in front, and the seconds that the model took."""
+    env, actions = TabletopEnv(), held_directions(seed, frames)
+    truth = [env.reset(seed=seed)[0]["image"], *(env.step(action)[0]["image"] for action in actions)]
+    with client.open("play", image=truth[0], seed=seed) as session:
+        started = time.perf_counter()
+        imagined = [session.step(actions=chunk).frames for chunk in actions.reshape(-1, 4, 2)]
+        return np.concatenate(imagined), np.stack(truth), time.perf_counter() - started
+
+
+def psnr(frames: np.ndarray, truth: np.ndarray) -> float:
+    """From the mean squared error over everything, which bad runs weigh on more than on a mean of decibels."""
+    return float(10 * np.log10(255**2 / np.mean((frames.astype(float) - truth) ** 2)))
+
+
+def is_intact(frame: np.ndarray) -> bool:
+    """Each object's paint covers one round patch, within a quarter of its true area, and next to nothing elsewhere."""
+    for paint, radius in zip(world.PAINTS, world.RADII * world.SIZE, strict=True):
+        pixels = np.argwhere(np.linalg.norm(frame - paint, axis=-1) < np.linalg.norm(paint - world.BACKGROUND) / 3)
+        if not 0.75 <= len(pixels) / (np.pi * radius**2) <= 1.25:
+            return False
+        if (np.linalg.norm(pixels - np.median(pixels, axis=0), axis=1) > radius + 1.5).sum() > 3:
+            return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="tabletop")
+    parser.add_argument("--first-seed", type=int, default=1_000_000)
+    parser.add_argument("--episodes", type=int, default=100)
+    parser.add_argument("--long-runs", type=int, default=50)
+    parser.add_argument("--sheet", type=Path, help="write a picture of the long runs, one row each")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.episodes)
+    with serving(arguments.model) as (url, start_up), Client(url) as client:
+        success, newest_only, misled = (
+            100 * np.mean([policy_succeeds(client, seed, **how) for seed in seeds])
+            for how in ({}, {"every_frame": False}, {"misled": True})
+        )
+        imagined, truth, _ = map(np.stack, zip(*(play(client, seed, 16) for seed in seeds), strict=True))
+        long_runs, _, seconds = zip(*(play(client, seed, 500) for seed in seeds[: arguments.long_runs]), strict=True)
+    quality, still = psnr(imagined, truth[:, 1:]), psnr(truth[:, :1], truth[:, 1:])
+    figures = [  # The name, the figure, and the range that it must lie in.
+        ("policy success, %", success, 90, 100),
+        ("  sending only the newest frame, %", newest_only, 90, 100),
+        ("  told another colour, %", misled, 0, 35),
+        ("PSNR of the first 16 frames, dB", quality, 26, np.inf),
+        ("  above repeating the start frame, dB", quality - still, 6, np.inf),
+        ("intact after 500 frames, %", 100 * np.mean([is_intact(run[-1]) for run in long_runs]), 90, 100),
+        ("  intact in every frame, %", 100 * np.mean([all(map(is_intact, run)) for run in long_runs]), 0, 100),
+        ("play, frames a second", 500 * len(seconds) / sum(seconds), 30, np.inf),
+        ("ready after, s", start_up, 0, 15),
+    ]
+    for name, figure, least, most in figures:
+        print(f"{name:40}{figure:7.1f}  {'' if least <= figure <= most else 'MISSED'}")
+    if arguments.sheet:
+        Image.fromarray(np.vstack([np.hstack(run[24::25]) for run in long_runs])).save(arguments.sheet)
+    raise SystemExit(not all(least <= figure <= most for _, figure, least, most in figures))
+
+
+if __name__ == "__main__":
+    main()

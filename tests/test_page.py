@@ -1,0 +1,94 @@
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.tabletop import held_directions
+from tests.browser import chromium
+from tests.servers import PATIENCE_S, until
+from worldsvc.adapters.tabletop import world
+
+MARKUP = "<img src=x onerror=alert(1)>"
+PUSHER = """async () => {
+  const { data } = document.getElementById("play-view").getContext("2d").getImageData(0, 0, 64, 64);
+  return (await import("./static/world.js")).findPusher(data.filter((_, index) => index % 4 < 3));
+}"""
+
+expect.set_options(timeout=1000 * PATIENCE_S)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    """No test may cause a script error, or a request to anywhere else."""
+    page, faults = browser.new_page(), []
+    origin = str(server.http.base_url)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on(
+        "request", lambda request: request.url.removeprefix("blob:").startswith(origin) or faults.append(request.url)
+    )
+    page.goto(origin)
+    expect(page.locator("#play-rate")).to_have_text(re.compile(r"\d"))
+    yield page
+    page.close()
+    assert faults == []
+
+
+def test_keys_and_the_pointer_move_the_pusher(page):
+    for axis, keys in enumerate([("ArrowRight", "a"), ("s", "ArrowUp")]):
+        start = page.evaluate(PUSHER)[axis]
+        key, sign = (keys[0], 1) if start < 0.5 else (keys[1], -1)
+        page.keyboard.down(key)
+        until(lambda axis=axis, start=start, sign=sign: sign * (page.evaluate(PUSHER)[axis] - start) > 0.05)
+        page.keyboard.up(key)
+    box = page.locator("#play-view").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.mouse.down()
+    until(lambda: np.abs(np.subtract(page.evaluate(PUSHER), 0.5)).max() < 0.04)
+    expect(page.locator("#play-latency")).to_have_text(re.compile(r"\d+ ms"))
+    expect(page.locator("#sessions")).to_contain_text("vae_decoder_cache")
+
+
+def test_a_task_is_carried_out_and_text_stays_text(page, server):
+    with server.robot("/?model=puppet") as robot:
+        robot.infer(MARKUP)
+    page.get_by_role("tab", name="Give a task").click()
+    expect(page.locator("#sessions")).to_contain_text("tabletop · policy")
+    page.get_by_label("Task", exact=True).fill(f"reach the blue disc {MARKUP}")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#task-outcome")).to_have_text(f"“reach the blue disc {MARKUP}”: reached the blue disc.")
+    expect(page.locator("#sessions")).to_contain_text(MARKUP)
+    assert page.locator("main img").count() == 0
+
+
+def test_it_fits_a_phone_and_leaves_no_session_behind(page, server):
+    page.set_viewport_size({"width": 360, "height": 740})
+    for tab in page.get_by_role("tab").all():
+        tab.click()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.get_by_role("tab", name="Play").click()
+    until(lambda: [each["streaming"] for each in server.stats()["sessions"]] == [True])
+    page.goto("about:blank")
+    until(lambda: server.stats()["sessions"] == [])
+
+
+def test_the_pages_simulator_equals_the_real_one(page):
+    scenes, actions = np.float32([[[0.3, 0.5], [0.5, 0.52], [0.7, 0.45], [0.88, 0.6]]]), held_directions(0, 40)
+    actions[:20] = [1, 0]
+    script = """async ([start, actions]) => {
+      const world = await import("./static/world.js");
+      const scene = actions.reduce((before, action) => world.advance(before, action), start);
+      return [scene, Array.from(world.render(scene))];
+    }"""
+    scene, pixels = page.evaluate(script, [scenes[0].tolist(), actions.tolist()])
+    for action in actions:
+        scenes = world.advance(scenes, action[None])
+    np.testing.assert_allclose(scene, scenes[0], atol=1e-3)
+    assert np.abs(np.reshape(pixels, (64, 64, 3)) - world.render(np.float32(scene))).max() <= 1
