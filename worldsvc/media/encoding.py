@@ -52,7 +52,8 @@ class H264Track:
         codec.colorspace = codec.color_primaries = codec.color_trc = codec.color_range = 1
 
     def write(self, frames: Frames, first_frame: int) -> None:
-        self._stream.height, self._stream.width = frames.shape[1:3]
+        if not self._stream.codec_context.is_open:
+            self._stream.height, self._stream.width = frames.shape[1:3]
         for number, pixels in enumerate(frames, first_frame):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
                 format="yuv420p", dst_colorspace="ITU709"

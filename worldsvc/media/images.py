@@ -1,13 +1,14 @@
 """Pictures as people send them."""
 
 import io
+import struct
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 64_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 
 
 def decode_image(data: bytes, max_pixels: int = MAX_PIXELS) -> NDArray[np.uint8]:
@@ -16,10 +17,10 @@ def decode_image(data: bytes, max_pixels: int = MAX_PIXELS) -> NDArray[np.uint8]
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > max_pixels:  # Known from the header, before any pixel is decoded.
                 raise ValueError(f"{image.width}x{image.height} is more than the {max_pixels} pixels allowed")
-            return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
+            return np.asarray(_as_rgb(_upright(image)))
     except UnidentifiedImageError as error:
-        raise ValueError("the bytes are not a JPEG, PNG, WebP, BMP or GIF image") from error
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError("the bytes are not a JPEG, PNG, WebP, BMP, GIF or TIFF image") from error
+    except (OSError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError) as error:
         raise ValueError(f"the image cannot be decoded: {error}") from error
 
 
@@ -28,6 +29,17 @@ def fit(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
     if image.shape[:2] == (height, width):
         return image
     return np.asarray(ImageOps.fit(Image.fromarray(image), (width, height), Image.Resampling.LANCZOS))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras mistype."""
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    bare = image.copy()
+    bare.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    if isinstance(orientation, int) and 1 < orientation <= 8:
+        bare.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(bare)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
