@@ -9,6 +9,8 @@ from worldsvc.adapters.dreamzero.config import read_config
 from worldsvc.adapters.dreamzero.model import DreamZeroModel
 from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.dreamzero.planning import plan_memory
+from worldsvc.adapters.dreamzero.sampler import GUIDANCE, SHIFT
+from worldsvc.adapters.dreamzero.step_cache import STEPS
 from worldsvc.adapters.dreamzero.weights import list_weights, load_networks
 from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.text import PromptTokenizer
@@ -16,6 +18,7 @@ from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.adapter import Adapter, MemoryPlan
 from worldsvc.protocol.description import PROMPT, RETURN_FRAMES, Description, Field, Mode
 from worldsvc.protocol.parsing import parse
+from worldsvc.protocol.videos import VideoOffer
 
 
 class DreamZeroAdapter(Adapter):
@@ -53,6 +56,12 @@ class DreamZeroAdapter(Adapter):
             family="dreamzero",
             modes={"policy": policy},
             fps=config.fps / 3,  # A call's 8 frames span 24 control steps.
+            video=VideoOffer(
+                size=config.video_size[::-1],
+                frames=config.head.num_frames,
+                image="optional",
+                fixed={"num_inference_steps": STEPS, "guidance_scale": GUIDANCE, "flow_shift": SHIFT},
+            ),
             # RoboArena's conformance script refuses any further key.
             robot_metadata={
                 "image_resolution": list(config.resolution),

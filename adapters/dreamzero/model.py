@@ -13,11 +13,14 @@ from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.dreamzero.sampler import SEED, Branch, Sampler
 from worldsvc.adapters.dreamzero.state import EpisodeState
 from worldsvc.diffusion.attention import Context
+from worldsvc.diffusion.conditioning import with_mask
 from worldsvc.diffusion.text import PromptTokenizer
 from worldsvc.diffusion.vae import FRAMES_PER_LATENT
-from worldsvc.engine.adapter import Model, Step, Values
-from worldsvc.media.reduction import to_frames
+from worldsvc.engine.adapter import Generation, Image, Model, Progress, Step, Timing, Values
+from worldsvc.media.video import Video
+from worldsvc.protocol.videos import VideoRequest
 from worldsvc.slices import Slices
+from worldsvc.state import SessionStateManager
 
 
 class DreamZeroModel(Model):
@@ -61,7 +64,40 @@ class DreamZeroModel(Model):
             observed = yield from self._history.observed(state, canvases)
         if is_new_prompt:
             self._history.restart(state, observed, state.condition_encoder_cache)
+        seed = inputs.get("seed", state.seed)
+        return (yield from self._predict(step, state, observed, {**inputs, "seed": seed}))[0]
+
+    def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
+        """A rollout that takes its own predictions for observations, and its own last actions for the robot's state."""
+        step, seed = Step("job", SessionStateManager(), "policy", timing), (request.seed + output) % (1 << 63)
+        state = EpisodeState(step.session_id, step.manager, BLOCK)
+        inputs: dict[str, object] = {"seed": seed, "return_frames": True}
+        made = 0
+        timing.enter("encode")
+        state.text_context = self._text_context(self._tokenize(prompts.positive(request.prompt)))
+        anchor = self._history.as_video(observation.start_canvas(image, seed, self._config))
+        while True:
+            timing.enter("encode")
+            latents = yield from self._start_window(state, anchor)
+            while state.position < self._config.window:
+                repeated = int(made > 0 and state.position == 0)  # A later window's anchor has been shown already.
+                outputs, predicted = yield from self._predict(step, state, latents, inputs)
+                assert predicted is not None
+                latents, video = predicted, outputs["frames"].tensor[:, :, repeated:]
+                yield Video(video)
+                if (made := made + video.shape[2]) >= request.frames:
+                    return
+                yield Progress(made / request.frames)
+                inputs |= observation.state_after(outputs["actions"], self._config)
+            anchor = video[:, :, -1:]
+
+    def _predict(
+        self, step: Step, state: EpisodeState, observed: Tensor, inputs: Values
+    ) -> Slices[tuple[Values, Tensor | None]]:
+        """Commit what was observed, and denoise what follows. Returns the outputs, and the predicted latents."""
+        starts_window = state.position == 0
         start, position = (0, 1) if starts_window else (state.position - BLOCK, state.position)
+        step.timing.enter("encode")
         yield from self._extend_condition(state, position + BLOCK)
 
         step.timing.enter("commit")
@@ -74,8 +110,9 @@ class DreamZeroModel(Model):
             self._condition(state, position, BLOCK),
             position,
             self._branches(state),
-            seed=inputs.get("seed", state.seed),
+            seed=inputs["seed"],
             want_video=inputs.get("return_frames", False),
+            timing=step.timing,
         )
         state.position = position + BLOCK
         outputs: dict[str, object] = {"actions": observation.restore_actions(prediction.actions, inputs, self._config)}
@@ -83,8 +120,8 @@ class DreamZeroModel(Model):
             state.vae_decoder_cache = ()
         else:
             step.timing.enter("decode")
-            outputs["frames"] = to_frames((yield from self._decode(state, prediction.latents, starts_window)))
-        return outputs
+            outputs["frames"] = Video((yield from self._decode(state, prediction.latents, starts_window)))
+        return outputs, prediction.latents
 
     def _text_context(self, ids: tuple[int, ...]) -> Context:
         if (context := self._text_contexts.get(ids)) is None:
@@ -102,7 +139,7 @@ class DreamZeroModel(Model):
         yield
         latent, cache = yield from self.networks.vae.encode(anchor)
         state.condition, state.condition_encoder_cache = latent, tuple(cache)
-        state.kv_cache, state.vae_decoder_cache = ((), ()), ()
+        state.position, state.kv_cache, state.vae_decoder_cache = 0, ((), ()), ()
         return latent
 
     def _extend_condition(self, state: EpisodeState, frames: int) -> Slices[None]:
@@ -121,10 +158,7 @@ class DreamZeroModel(Model):
         if not self._config.dit.concat_first_frame_latent:
             return encoded.new_empty(1, 0, frames, *encoded.shape[3:])
         start = min(start, encoded.shape[2] - frames)
-        mask = encoded.new_zeros(1, FRAMES_PER_LATENT, frames, *encoded.shape[3:])
-        if start == 0:
-            mask[:, :, 0] = 1
-        return torch.cat([mask, encoded[:, :, start : start + frames]], dim=1)
+        return with_mask(encoded[:, :, start : start + frames], leads=start == 0)
 
     def _decode(self, state: EpisodeState, latents: Tensor, starts_window: bool) -> Slices[Tensor]:
         """Predictions continue those of the previous call if it decoded them too, and else the anchor."""

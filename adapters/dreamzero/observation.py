@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from worldsvc.adapters.dreamzero.config import Channel, DreamZeroConfig
-from worldsvc.engine.adapter import Values
+from worldsvc.engine.adapter import Image, Values
+from worldsvc.media.images import fit
 
 
 def prepare_views(frames: NDArray[np.uint8], config: DreamZeroConfig) -> Tensor:
@@ -63,6 +64,20 @@ def restore_actions(sample: Tensor, inputs: Values, config: DreamZeroConfig) -> 
     origins = [_reading(inputs if channel.relative else {}, channel) for channel in config.actions]
     absolute: NDArray[np.float32] = (actions + np.concatenate(origins)).astype(np.float32)
     return absolute
+
+
+def start_canvas(image: Image | None, seed: int, config: DreamZeroConfig) -> Tensor:
+    """A one-shot request's image stands for the whole canvas. Without one, it is soft patches of random colour."""
+    if image is None:
+        image = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
+    return torch.tensor(fit(image, *config.canvas_size)).permute(2, 0, 1)[None]
+
+
+def state_after(actions: NDArray[np.float32], config: DreamZeroConfig) -> dict[str, object]:
+    """The readings of a robot that has carried out these actions exactly."""
+    ends = np.cumsum([len(channel.low) for channel in config.actions])
+    parts = np.split(actions[-1].astype(np.float64), ends[:-1])
+    return {channel.key: part for channel, part in zip(config.actions, parts, strict=True)}
 
 
 def _reading(inputs: Values, channel: Channel) -> NDArray[np.float64]:

@@ -29,7 +29,7 @@ def positive(task: str) -> str:
 
 def _unquoted(task: str) -> str:
     """Training data held tasks such as `['wipe the table']`, so the authors read a Python literal as its value."""
-    unreadable = (ValueError, TypeError, SyntaxError, IndexError, MemoryError, RecursionError)
+    unreadable = (ValueError, TypeError, SyntaxError, IndexError, OverflowError, MemoryError, RecursionError)
     with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval(task)
         return str(value[0] if isinstance(value, list | tuple) else value).encode().decode()

@@ -15,6 +15,7 @@ from worldsvc.diffusion import rope
 from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.transformer import PATCH, Conditions, Time
 from worldsvc.diffusion.unipc import UniPC, shifted
+from worldsvc.engine.adapter import Timing
 from worldsvc.slices import Slices
 
 # These are in no file of the release: the authors' server has them built in.
@@ -66,7 +67,14 @@ class Sampler:
         return tuple(caches)
 
     def denoise(
-        self, state: Tensor, condition: Tensor, position: int, branches: Sequence[Branch], seed: int, want_video: bool
+        self,
+        state: Tensor,
+        condition: Tensor,
+        position: int,
+        branches: Sequence[Branch],
+        seed: int,
+        want_video: bool,
+        timing: Timing,
     ) -> Slices[Prediction]:
         """`branches` are the positive prompt's and the negative's."""
         head, networks = self._config.head, self._networks
@@ -90,6 +98,7 @@ class Sampler:
                 schedule.observe(step, video_velocity)
             video.step(video_velocity)
             actions.step(action_velocity)
+            timing.end_denoising_step()
         return Prediction(actions.sample, video.sample.to(self._dtype) if want_video else None)
 
     def noise(self, seed: int, *shape: int) -> Tensor:

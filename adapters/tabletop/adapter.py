@@ -19,6 +19,7 @@ from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.adapter import Adapter, MemoryPlan
 from worldsvc.protocol.description import PROMPT, RETURN_FRAMES, Description, Field, Mode
 from worldsvc.protocol.parsing import parse
+from worldsvc.protocol.videos import VideoOffer
 
 _PICTURE = (world.SIZE, world.SIZE, 3)
 _ACTIONS = Field(
@@ -41,6 +42,7 @@ _MODES = {
         outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE)},
     ),
 }
+_VIDEO = VideoOffer(size=(world.SIZE, world.SIZE), frames=61, image="optional", fixed={"num_inference_steps": 1})
 
 
 class TabletopAdapter(Adapter):
@@ -57,7 +59,9 @@ class TabletopAdapter(Adapter):
 
     def describe(self) -> Description:
         metadata = {"image_resolution": [world.SIZE, world.SIZE], "action_space": "cartesian_velocity"}
-        return Description(name=self._repository.name, family="tabletop", modes=_MODES, fps=30, robot_metadata=metadata)
+        return Description(
+            name=self._repository.name, family="tabletop", modes=_MODES, fps=30, video=_VIDEO, robot_metadata=metadata
+        )
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         config, size, frame_tokens = self._config, dtype.itemsize, (GRID // PATCH) ** 2

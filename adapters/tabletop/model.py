@@ -8,15 +8,18 @@ from torch import Tensor, nn
 from worldsvc.adapters.encoder_stream import EncoderStreamView, encoder_cache
 from worldsvc.adapters.tabletop import world
 from worldsvc.adapters.tabletop.config import TabletopConfig
-from worldsvc.adapters.tabletop.network import CACHED_FRAMES, TabletopNetwork, held_still
+from worldsvc.adapters.tabletop.env import TabletopEnv
+from worldsvc.adapters.tabletop.network import CACHED_FRAMES, TabletopNetwork, held_still, pusher_position
 from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.text import PromptTokenizer, TextEncoder
 from worldsvc.diffusion.vae import FRAMES_PER_LATENT, WanVae
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Model, Step, Values
+from worldsvc.engine.adapter import Generation, Image, Model, Progress, Step, Timing, Values
 from worldsvc.media.images import fit
-from worldsvc.media.reduction import to_frames
+from worldsvc.media.video import Video
+from worldsvc.protocol.videos import VideoRequest
 from worldsvc.slices import Slices
+from worldsvc.state import SessionStateManager
 from worldsvc.state.view import Item
 
 _NOISE = 0.005
@@ -59,7 +62,7 @@ class TabletopModel(Model):
         state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
         state.seed = seed or 0
         if "image" in inputs:
-            yield from self._observe(step, state, fit(inputs["image"], world.SIZE, world.SIZE)[None])
+            yield from self._observe(step, state, inputs["image"][None])
         if step.mode == "play":
             state.vae_enc_feat_map = []  # From here on the model sees only what it imagines.
             _, cache = yield from self.networks.vae.decode(state.newest(1))
@@ -69,31 +72,51 @@ class TabletopModel(Model):
         state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
         return (self._play if step.mode == "play" else self._act)(step, state, inputs)
 
+    def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
+        """The model's policy plays in the model's own world. The simulator draws the start scene, if none is given."""
+        step, seed = Step("job", SessionStateManager(), "play", timing), request.seed + output
+        state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
+        start = TabletopEnv().reset(seed=seed)[0]["image"] if image is None else fit(image, world.SIZE, world.SIZE)
+        yield from self.open(step, {"image": start}, seed)
+        yield Video(torch.tensor(start)[None, None], "BTHWC", "uint8_frames", (0, 255))
+        for made in range(1, request.frames, FRAMES_PER_LATENT):
+            yield Progress(made / request.frames)
+            actions = yield from self._decide(step, state, pusher_position(state.newest(1)), request.prompt)
+            yield (yield from self._move(step, state, actions))
+
     def _play(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
-        latent = yield from self._imagine(step, state, self._tensor(inputs["actions"].clip(-1, 1))[None])
+        return {"frames": (yield from self._move(step, state, self._tensor(inputs["actions"].clip(-1, 1))[None]))}
+
+    def _move(self, step: Step, state: TabletopState, actions: Tensor) -> Slices[Video]:
+        latent = yield from self._imagine(step, state, actions)
         step.timing.enter("decode")
         video, cache = yield from self.networks.vae.decode(latent, state.vae_decoder_cache)
         state.vae_decoder_cache = tuple(cache)
-        frames = to_frames(video)
         state.append_vae_encoder_chunk(latent)
         yield from self._remember(step, state, 1)
-        return {"frames": frames}
+        return Video(video)
 
     def _act(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
-        network = self.networks.network
-        if (ids := self._tokenize(inputs.get("prompt", ""))) != state.prompt_ids:
-            state.prompt_ids, state.text_context = ids, network.transformer.text_context(self.networks.text(ids))
         yield from self._observe(step, state, inputs["image"])
-        step.timing.enter("denoise")
         pusher = self._tensor(inputs["state"].clip(0, 1))[None]
-        actions = (yield from network.act(pusher, state.text_context, state.position, state.kv_cache)).clamp(-1, 1)
+        actions = yield from self._decide(step, state, pusher, inputs.get("prompt", ""))
         outputs: dict[str, object] = {"actions": actions[0].float().cpu().numpy()}
         if inputs.get("return_frames"):
             predicted = yield from self._imagine(step, state, actions)
             step.timing.enter("decode")
             video, _ = yield from self.networks.vae.decode(torch.cat([held_still(state.newest(1)), predicted], dim=2))
-            outputs["frames"] = to_frames(video[:, :, 1:])
+            outputs["frames"] = Video(video[:, :, 1:])
         return outputs
+
+    def _decide(self, step: Step, state: TabletopState, pusher: Tensor, prompt: str) -> Slices[Tensor]:
+        network = self.networks.network
+        if (ids := self._tokenize(prompt)) != state.prompt_ids:
+            step.timing.enter("encode")
+            state.prompt_ids, state.text_context = ids, network.transformer.text_context(self.networks.text(ids))
+        step.timing.enter("denoise")
+        actions = yield from network.act(pusher, state.text_context, state.position, state.kv_cache)
+        step.timing.end_denoising_step()
+        return actions.clamp(-1, 1)
 
     def _observe(self, step: Step, state: TabletopState, frames: NDArray[np.uint8]) -> Slices[None]:
         """Encode every frame now. None is left pending, because the newest is the one that the policy needs."""
@@ -120,7 +143,10 @@ class TabletopModel(Model):
         previous = state.newest(1)
         # The seed and the position decide the noise, so a session has no generator to keep.
         noise = np.random.default_rng([state.seed, state.position]).normal(0, _NOISE, previous.shape)
-        return self.networks.network.imagine(previous, actions, self._tensor(noise), state.position, state.kv_cache)
+        network = self.networks.network
+        latent = yield from network.imagine(previous, actions, self._tensor(noise), state.position, state.kv_cache)
+        step.timing.end_denoising_step()
+        return latent
 
     def _tensor(self, array: NDArray[np.floating]) -> Tensor:
         return torch.from_numpy(array.astype(np.float32)).to(self.networks.network.action_tokens)

@@ -75,6 +75,13 @@ def held_still(latent: Tensor) -> Tensor:
     return latent[:, -OBJECTS:].repeat(1, FRAMES_PER_LATENT, 1, 1, 1)
 
 
+def pusher_position(latent: Tensor) -> Tensor:
+    """Roughly where a latent's last video frame has the pusher: (x, y) in [0, 1], as [B, 2]."""
+    weights = latent[:, -OBJECTS, 0].clamp(min=0).square() + 1e-9
+    centres = (torch.arange(GRID, device=latent.device, dtype=latent.dtype) + 0.5) / GRID
+    return torch.stack([weights.sum(1) @ centres, weights.sum(2) @ centres], dim=1) / weights.sum((1, 2))[:, None]
+
+
 def _with_conditions(latent: Tensor, actions: Tensor) -> Tensor:
     """Add the channels that tell each pixel where it is and how far the pusher means to go."""
     axis = torch.linspace(-1, 1, GRID, device=latent.device, dtype=latent.dtype)

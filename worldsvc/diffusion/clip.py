@@ -1,5 +1,6 @@
 """The CLIP vision tower, as Wan's image-to-video models read it."""
 
+import copy
 import re
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import CLIPVisionConfig, CLIPVisionModel
 
-from worldsvc.diffusion.loading import Source
+from worldsvc.diffusion.loading import Source, renamed
 
 TOKENS = 257
 _SIZE = 224
@@ -34,26 +35,36 @@ class ClipConfig:
     vision_heads: int = 16
     vision_layers: int = 32
 
+    def for_transformers(self) -> CLIPVisionConfig:
+        return CLIPVisionConfig(
+            hidden_size=self.vision_dim,
+            intermediate_size=4 * self.vision_dim,
+            num_attention_heads=self.vision_heads,
+            num_hidden_layers=self.vision_layers,
+            image_size=_SIZE,
+            patch_size=14,
+            hidden_act="gelu",
+        )
+
+
+def vision_tower(config: CLIPVisionConfig) -> CLIPVisionModel:
+    """Wan reads the tokens before the last layer, so that layer and the final norm are not built."""
+    config = copy.copy(config)
+    config.num_hidden_layers -= 1
+    tower = CLIPVisionModel(config)
+    tower.add_module("post_layernorm", nn.Identity())
+    # Buffers are in no checkpoint, so they must be real even when the rest is built on the meta device.
+    positions = torch.arange(tower.embeddings.num_positions, device="cpu")
+    tower.embeddings.position_ids = nn.Buffer(positions[None], persistent=False)
+    return tower
+
 
 class ImageEncoder(nn.Module):
-    """Wan reads the tokens before the last layer, so that layer and the final norm are not built."""
+    """The tower, with the preprocessing of Wan's own code."""
 
     def __init__(self, config: ClipConfig) -> None:
         super().__init__()
-        self.tower = CLIPVisionModel(
-            CLIPVisionConfig(
-                hidden_size=config.vision_dim,
-                intermediate_size=4 * config.vision_dim,
-                num_attention_heads=config.vision_heads,
-                num_hidden_layers=config.vision_layers - 1,
-                image_size=_SIZE,
-                patch_size=14,
-                hidden_act="gelu",
-            )
-        )
-        self.tower.add_module("post_layernorm", nn.Identity())
-        # Buffers are in no checkpoint, so they must be real even when the rest is built on the meta device.
-        self.tower.embeddings.position_ids = nn.Buffer(torch.arange(TOKENS, device="cpu")[None], persistent=False)
+        self.tower = vision_tower(config.for_transformers())
         self.mean = nn.Buffer(torch.tensor(_MEAN, device="cpu")[:, None, None], persistent=False)
         self.std = nn.Buffer(torch.tensor(_STD, device="cpu")[:, None, None], persistent=False)
 
@@ -67,8 +78,7 @@ class ImageEncoder(nn.Module):
     @staticmethod
     def native_source(name: str, shape: tuple[int, ...], prefix: str) -> Source:
         """Where a parameter lies in Wan's own files."""
-        for pattern, replacement in _NATIVE_NAMES.items():
-            name = re.sub(pattern, replacement, name)
+        name = renamed(name, _NATIVE_NAMES)
         if name == "embeddings.class_embedding":
             return Source(f"{prefix}cls_embedding", (1, 1, *shape), torch.flatten)
         if name == "embeddings.position_embedding.weight":

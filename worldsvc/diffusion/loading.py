@@ -1,10 +1,11 @@
 """Filling modules that were built on the meta device, one tensor at a time, straight to their device and dtype."""
 
 import pickle
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
 import torch
@@ -44,7 +45,7 @@ def list_safetensors(repository: Repository, name: str) -> dict[str, Stored]:
         index = repository.document(f"{name}.index.json")
         if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
             raise StartupError(f"{name}.index.json in {repository.location} has no weight_map")
-        shards = sorted(set(map(str, index["weight_map"].values())))
+        shards = sorted({str(PurePosixPath(name).parent / str(shard)) for shard in index["weight_map"].values()})
     weights = {}
     for path in map(repository.file, shards):
         try:
@@ -93,6 +94,13 @@ def load(module: nn.Module, weights: Weights, locate: Locate, device: torch.devi
         torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))  # Tied weights stay tied.
     module.to(device).eval()
     return {source.name for source in sources.values()}
+
+
+def renamed(name: str, rules: Mapping[str, str]) -> str:
+    """Apply substitutions of regular expressions, in order."""
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def parameter_bytes(module: nn.Module, dtype: torch.dtype) -> int:

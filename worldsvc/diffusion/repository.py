@@ -12,6 +12,7 @@ from huggingface_hub import errors as hub_errors
 from worldsvc.protocol.errors import StartupError, one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+MARKERS = ("config.json", "model_index.json")  # Every checkpoint has one of these.
 
 
 class Repository:
@@ -37,7 +38,7 @@ class Repository:
         except hub_errors.GatedRepoError as error:
             raise StartupError(f"{self.location} is gated: accept its terms, then run `hf auth login`") from error
         except hub_errors.LocalEntryNotFoundError as error:
-            if huggingface_hub.try_to_load_from_cache(self.location, "config.json"):
+            if any(isinstance(huggingface_hub.try_to_load_from_cache(self.location, mark), str) for mark in MARKERS):
                 return None  # Offline, with a cached copy that has no such file.
             raise StartupError(f"{self.location} is not a folder, and the hub does not provide it") from error
         except (hub_errors.HfHubHTTPError, OSError, ValueError) as error:

@@ -1,7 +1,6 @@
 """Wan's text path: cleaning, tokenising and umT5."""
 
 import html
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +8,9 @@ import ftfy
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import UMT5Config, UMT5EncoderModel
+from transformers import T5Config, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
+from worldsvc.diffusion.loading import renamed
 from worldsvc.protocol.errors import StartupError
 
 _NATIVE_NAMES = {
@@ -39,22 +39,24 @@ class TextConfig:
     num_layers: int = 24
     num_buckets: int = 32
 
+    def for_transformers(self) -> UMT5Config:
+        return UMT5Config(
+            vocab_size=self.vocab,
+            d_model=self.dim,
+            d_kv=self.dim_attn // self.num_heads,
+            d_ff=self.dim_ffn,
+            num_heads=self.num_heads,
+            num_layers=self.num_layers,
+            relative_attention_num_buckets=self.num_buckets,
+            dropout_rate=0.0,
+        )
+
 
 class TextEncoder(nn.Module):
-    def __init__(self, config: TextConfig) -> None:
+    def __init__(self, config: TextConfig | UMT5Config | T5Config) -> None:
         super().__init__()
-        self.umt5 = UMT5EncoderModel(
-            UMT5Config(
-                vocab_size=config.vocab,
-                d_model=config.dim,
-                d_kv=config.dim_attn // config.num_heads,
-                d_ff=config.dim_ffn,
-                num_heads=config.num_heads,
-                num_layers=config.num_layers,
-                relative_attention_num_buckets=config.num_buckets,
-                dropout_rate=0.0,
-            )
-        )
+        sizes = config.for_transformers() if isinstance(config, TextConfig) else config
+        self.umt5 = T5EncoderModel(sizes) if isinstance(sizes, T5Config) else UMT5EncoderModel(sizes)
 
     def forward(self, ids: tuple[int, ...]) -> Tensor:
         """One row for each token: [1, tokens, dim]. Padding would be masked, so it is never fed."""
@@ -64,9 +66,7 @@ class TextEncoder(nn.Module):
     @staticmethod
     def native_name(name: str) -> str:
         """A parameter's name in Wan's own files."""
-        for pattern, replacement in _NATIVE_NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        return name
+        return renamed(name, _NATIVE_NAMES)
 
 
 class PromptTokenizer:

@@ -183,12 +183,14 @@ class WanTransformer(nn.Module):
         shared, _ = first.attend(tokens, branches[0], self.workspace)
         results = []
         for conditions in branches:
+            yield
             hidden = first.refine(shared, conditions)
             for block in others:
                 yield
-                hidden = block.refine(block.attend(hidden, conditions, self.workspace)[0], conditions)
+                hidden, _ = block.attend(hidden, conditions, self.workspace)
+                yield
+                hidden = block.refine(hidden, conditions)
             results.append(hidden)
-            yield
         return results
 
     def commit(self, latents: Tensor, conditions: Conditions) -> Slices[list[Tensor]]:

@@ -41,6 +41,7 @@ class Stage(nn.Module):
             yield
         if self.resample is not None:
             hidden = self.resample(hidden, history)
+            yield
         return hidden if self.shortcut is None else hidden + self.shortcut(x, hidden)
 
 

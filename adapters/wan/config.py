@@ -1,0 +1,149 @@
+"""A Wan pipeline's configuration files. A setting that would change the result, and that we lack, is refused."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
+
+from worldsvc.diffusion.repository import Repository
+from worldsvc.diffusion.transformer import TransformerConfig
+from worldsvc.diffusion.vae.config import WAN_21, VaeConfig
+from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.parsing import parse
+
+PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
+
+
+class Options(BaseModel, frozen=True, extra="forbid"):
+    schedule: Literal["checkpoint", "fastwan"] = "checkpoint"
+
+
+class _Index(BaseModel):
+    pipeline: str = Field(alias="_class_name")
+    boundary_ratio: float | None = None
+    expand_timesteps: bool = False
+    transformer_2: tuple[str | None, str | None] | None = None
+
+
+class _Transformer(BaseModel):
+    patch_size: tuple[Literal[1], Literal[2], Literal[2]] = (1, 2, 2)
+    num_attention_heads: PositiveInt = 40
+    attention_head_dim: PositiveInt = 128
+    in_channels: PositiveInt = 16
+    out_channels: PositiveInt | None = 16
+    text_dim: PositiveInt = 4096
+    freq_dim: PositiveInt = 256
+    ffn_dim: PositiveInt = 13824
+    num_layers: PositiveInt = 40
+    cross_attn_norm: Literal[True] = True
+    eps: float = 1e-6
+    image_dim: PositiveInt | None = None
+    added_kv_proj_dim: PositiveInt | None = None
+    pos_embed_seq_len: None = None  # Set in the models that take a last frame too.
+
+    def resolve(self) -> TransformerConfig:
+        return TransformerConfig(
+            dim=self.num_attention_heads * self.attention_head_dim,
+            num_heads=self.num_attention_heads,
+            in_dim=self.in_channels,
+            out_dim=self.out_channels or self.in_channels,
+            **self.model_dump(include={"ffn_dim", "num_layers", "freq_dim", "text_dim", "image_dim", "eps"}),
+        )
+
+
+class _Vae(BaseModel):
+    base_dim: PositiveInt = 96
+    decoder_base_dim: PositiveInt | None = None
+    z_dim: PositiveInt = 16
+    dim_mult: tuple[PositiveInt, ...] = WAN_21.dim_mult
+    num_res_blocks: PositiveInt = 2
+    attn_scales: tuple[()] = ()
+    temperal_downsample: tuple[bool, ...] = WAN_21.halves_time
+    latents_mean: tuple[float, ...] = WAN_21.latents_mean
+    latents_std: tuple[float, ...] = WAN_21.latents_std
+    is_residual: bool = False
+    patch_size: PositiveInt | None = None
+
+    def resolve(self) -> VaeConfig:
+        halves_time = self.temperal_downsample
+        if len(halves_time) != len(self.dim_mult) - 1 or sum(halves_time) != 2:
+            raise StartupError("vae/config.json: temperal_downsample must halve time twice, with an entry a stage")
+        if not self.z_dim == len(self.latents_mean) == len(self.latents_std):
+            raise StartupError("vae/config.json: latents_mean and latents_std must have z_dim entries")
+        return VaeConfig(
+            decoder_base_dim=self.decoder_base_dim or self.base_dim,
+            halves_time=halves_time,
+            patch_size=self.patch_size or 1,
+            **self.model_dump(
+                include={"base_dim", "dim_mult", "num_res_blocks", "latents_mean", "latents_std", "is_residual"}
+            ),
+        )
+
+
+class _Scheduler(BaseModel):
+    kind: Literal["UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"] = Field(alias="_class_name")
+    shift: float = Field(1.0, gt=0, validation_alias=AliasChoices("flow_shift", "shift"))
+    num_train_timesteps: Literal[1000] = 1000
+    shift_terminal: None = None
+    use_dynamic_shifting: Literal[False] = False
+    use_karras_sigmas: Literal[False] = False
+    use_exponential_sigmas: Literal[False] = False
+    use_beta_sigmas: Literal[False] = False
+    invert_sigmas: Literal[False] = False
+    stochastic_sampling: Literal[False] = False
+
+
+class _UniPC(_Scheduler):
+    prediction_type: Literal["flow_prediction"]
+    use_flow_sigmas: Literal[True]
+    solver_order: Literal[2] = 2
+    solver_type: Literal["bh2"] = "bh2"
+    predict_x0: Literal[True] = True
+    thresholding: Literal[False] = False
+    lower_order_final: Literal[True] = True
+    disable_corrector: tuple[()] = ()
+    final_sigmas_type: Literal["zero"] = "zero"
+
+
+@dataclass(frozen=True)
+class WanConfig:
+    experts: dict[str, TransformerConfig]  # By folder: the one for high noise first.
+    boundary_ratio: float | None
+    vae: VaeConfig
+    text: dict[str, Any]
+    clip: dict[str, Any] | None
+    sampler: Literal["unipc", "euler", "fastwan"]
+    shift: float
+    # How a start image enters: as extra channels, or in the place of the first latent frame, as in TI2V-5B.
+    image: Literal["channels", "first_frame"] | None
+
+
+def read_config(repository: Repository, options: Options) -> WanConfig:
+    def read(schema: type[Any], name: str) -> Any:
+        return parse(schema, repository.document(name), name)
+
+    index: _Index = read(_Index, "model_index.json")
+    two_experts = index.boundary_ratio is not None
+    if two_experts and not (index.transformer_2 and index.transformer_2[0]):
+        raise StartupError("model_index.json has a boundary_ratio but no transformer_2")
+    folders = ("transformer", "transformer_2") if two_experts else ("transformer",)
+    experts = {folder: read(_Transformer, f"{folder}/config.json").resolve() for folder in folders}
+    vae, first = read(_Vae, "vae/config.json").resolve(), experts["transformer"]
+    sampler: Literal["unipc", "euler", "fastwan"] = "fastwan"
+    shift = 8.0
+    if options.schedule != "fastwan" and index.pipeline != "WanDMDPipeline":
+        name = "scheduler/scheduler_config.json"
+        is_unipc = read(_Scheduler, name).kind == "UniPCMultistepScheduler"
+        sampler, shift = "unipc" if is_unipc else "euler", read(_UniPC if is_unipc else _Scheduler, name).shift
+    if first.out_dim != vae.z_dim or first.in_dim not in (vae.z_dim, 2 * vae.z_dim + 4):
+        raise StartupError(f"transformer/config.json: its channels do not fit a VAE with z_dim {vae.z_dim}")
+    return WanConfig(
+        experts=experts,
+        boundary_ratio=index.boundary_ratio,
+        vae=vae,
+        text=repository.document("text_encoder/config.json"),
+        clip=repository.document("image_encoder/config.json") if first.image_dim else None,
+        sampler=sampler,
+        shift=shift,
+        image="channels" if first.in_dim > vae.z_dim else "first_frame" if index.expand_timesteps else None,
+    )

@@ -1,0 +1,146 @@
+"""One Wan video, in slices."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+
+from worldsvc.adapters.wan.config import WanConfig
+from worldsvc.adapters.wan.networks import Networks
+from worldsvc.adapters.wan.schedules import start_run
+from worldsvc.diffusion import rope
+from worldsvc.diffusion.attention import Context
+from worldsvc.diffusion.conditioning import with_mask
+from worldsvc.diffusion.samplers import TRAINING_STEPS
+from worldsvc.diffusion.text import PromptTokenizer
+from worldsvc.diffusion.transformer import PATCH, Conditions, WanTransformer
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT, VaeCache
+from worldsvc.engine.adapter import Generation, Image, Model, Progress, Timing
+from worldsvc.media.video import Video
+from worldsvc.protocol.videos import VideoRequest
+from worldsvc.slices import Slices
+
+TEXT_LENGTH = 512
+
+
+class WanModel(Model):
+    networks: Networks
+
+    def __init__(self, networks: Networks, config: WanConfig, tokenize: PromptTokenizer, image_processor: Any) -> None:
+        self.networks, self.config, self.tokenize, self.image_processor = networks, config, tokenize, image_processor
+
+    def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
+        run = _Run(self, request, output, timing)
+        timing.enter("encode")
+        yield from run.read_prompts()
+        if image is not None:
+            yield from run.read_image(image)
+        timing.enter("denoise")
+        latents = yield from run.denoise()
+        timing.enter("decode")
+        cache: VaeCache = ()
+        for latent in latents.split(1, dim=2):
+            video, cache = yield from self.networks.vae.decode(latent, cache)
+            yield Video(video)
+            yield run.progress()
+
+
+class _Run:
+    """All that one output changes while it is made."""
+
+    def __init__(self, model: WanModel, request: VideoRequest, output: int, timing: Timing) -> None:
+        self._model, self._networks, self._config = model, model.networks, model.config
+        self._request, self._sampling, self._output, self._timing = request, request.sampling, output, timing
+        weight, scale = model.networks.vae.quant_conv.weight, model.config.vae.spatial_scale
+        self._device, self._dtype = weight.device, weight.dtype
+        self._grid = 1 + request.frames // FRAMES_PER_LATENT, request.height // scale, request.width // scale
+        # On the host, so that a seed gives the same noise on every device: that which diffusers draws on a CPU.
+        self._generator = torch.Generator().manual_seed(request.seed)
+        self._guided = self._sampling["guidance_scale"] > 1
+        self._texts: list[Tensor] = []
+        self._clip: Tensor | None = None
+        self._channels: list[Tensor] = []
+        self._first_frame: Tensor | None = None
+        self._done = 0
+
+    def progress(self) -> Progress:
+        """One more denoising step or decoded chunk is done. Each counts the same."""
+        self._done += 1
+        return Progress(self._done / (self._sampling["num_inference_steps"] + self._grid[0]))
+
+    def read_prompts(self) -> Slices[None]:
+        for text in (self._request.prompt, self._sampling["negative_prompt"])[: 1 + self._guided]:
+            self._texts.append(self._networks.text_encoder(self._model.tokenize(text)))
+            yield
+
+    def read_image(self, image: Image) -> Slices[None]:
+        picture, vae = PIL.Image.fromarray(image), self._networks.vae
+        if (tower := self._networks.image_encoder) is not None:
+            pixels = self._model.image_processor(images=picture, return_tensors="pt").pixel_values
+            self._clip = tower(pixels.to(self._device, self._dtype)).last_hidden_state
+            yield
+        resized = np.asarray(picture.resize((self._request.width, self._request.height), PIL.Image.Resampling.LANCZOS))
+        frame = (2 * (torch.tensor(resized) / 255) - 1).permute(2, 0, 1)[None, :, None].to(self._device, self._dtype)
+        latent, cache = yield from vae.encode(frame)
+        if self._config.image == "first_frame":
+            self._first_frame = latent
+            return
+        encoded, grey = [latent], frame.new_zeros(1, 3, FRAMES_PER_LATENT, *frame.shape[3:])
+        for _ in range(self._grid[0] - 1):
+            latent, cache = yield from vae.encode(grey, cache)
+            encoded.append(latent)
+        self._channels = [with_mask(torch.cat(encoded, dim=2), leads=True)]
+
+    def denoise(self) -> Generator[Progress | None, None, Tensor]:
+        sampling, (frames, height, width), channels = self._sampling, self._grid, self._config.vae.z_dim
+        timesteps, solver = start_run(
+            self._config.sampler,
+            sampling["num_inference_steps"],
+            sampling["flow_shift"],
+            self._noise(channels, frames, height, width),
+            lambda: self._noise(frames, channels, height, width).transpose(1, 2),  # FastVideo draws frames first.
+        )
+        active = None
+        for timestep in timesteps:
+            is_second = timestep < sampling.get("boundary_ratio", 0) * TRAINING_STEPS
+            if (expert := self._networks.experts[is_second]) is not active:
+                active, contexts = expert, self._contexts(expert)
+                angles = rope.video_angles(range(frames), height // PATCH, width // PATCH, expert.config.head_dim)
+                rotation = rope.rotation(angles, self._device)
+            flows = yield from self._flows(expert, self._with_first_frame(solver.sample), timestep, rotation, contexts)
+            second_scale = sampling.get("guidance_scale_2") if is_second else None
+            scale = sampling["guidance_scale"] if second_scale is None else second_scale
+            solver.step(flows[1].lerp(flows[0], scale) if self._guided else flows[0])
+            self._timing.end_denoising_step()
+            yield self.progress()
+        return self._with_first_frame(solver.sample)
+
+    def _flows(
+        self, expert: WanTransformer, sample: Tensor, timestep: float, rotation: Tensor, contexts: list[list[Context]]
+    ) -> Slices[list[Tensor]]:
+        tokens = expert.embed(torch.cat([sample, *self._channels], dim=1))
+        clean = 0 if self._first_frame is None else tokens.shape[1] // self._grid[0]
+        time = (
+            expert.embed_time((0, timestep), (clean, tokens.shape[1] - clean))
+            if clean
+            else expert.embed_time([timestep])
+        )
+        hidden = yield from expert.run(tokens, *(Conditions(time, rotation, each) for each in contexts))
+        return [expert.flow(each, time, sample).float() for each in hidden]
+
+    def _contexts(self, expert: WanTransformer) -> list[list[Context]]:
+        """For each branch of guidance."""
+        image = [] if self._clip is None else [expert.image_context(self._clip)]
+        return [[expert.text_context(rows, padded_to=TEXT_LENGTH), *image] for rows in self._texts]
+
+    def _with_first_frame(self, sample: Tensor) -> Tensor:
+        sample = sample.to(self._dtype)
+        return sample if self._first_frame is None else torch.cat([self._first_frame, sample[:, :, 1:]], dim=2)
+
+    def _noise(self, *shape: int) -> Tensor:
+        """diffusers draws for all of a request's outputs at once."""
+        batch = torch.randn(self._request.outputs, *shape, generator=self._generator)
+        return batch[self._output : self._output + 1].to(self._device, copy=True)
