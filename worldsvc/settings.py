@@ -42,6 +42,12 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     option: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
     robot_reply: Literal["array", "map"] = "array"
     max_sessions: int = Field(4096, ge=1)
+    state_dir: Path | None = None
+    max_jobs: int = Field(32, ge=1)
+    job_ttl: float = Field(86400, gt=0, allow_inf_nan=False)
+    image_host: Annotated[list[str], BeforeValidator(_words)] = []
+    device_reduction: bool = True
+    perf_log: Path | None = None
 
 
 def read_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:

@@ -1,25 +1,39 @@
 """What a model family provides. Adapters are found through the `worldsvc.adapters` entry-point group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import nn
 
-from worldsvc.diffusion.repository import Repository
+from worldsvc.diffusion.repository import MARKERS, Repository
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.timing import Timing
+from worldsvc.engine.timing import Timing as Timing
+from worldsvc.media.video import Video
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.videos import VideoRequest
 from worldsvc.slices import Slices
 from worldsvc.state import SessionStateManager
 
 Values: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Progress:
+    share: float  # Of one output's work, from 0 to 1.
+
+
+# A one-shot video in the making. It yields None at the end of a slice, and otherwise progress or the next frames.
+Generation: TypeAlias = Generator[Progress | Video | None, None, None]
+Image: TypeAlias = NDArray[np.uint8]  # RGB [H, W, 3], of any size.
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class MemoryPlan:
     units: dict[str, int] = field(default_factory=dict)  # What the largest items are multiples of.
 
 
-class Model(ABC):
+class Model:
     """Loaded weights. All that changes lives in the session, so any number of sessions may interleave.
 
     Inputs have been validated against the description. If an operation raises or is cancelled, the worker undoes
@@ -59,9 +73,13 @@ class Model(ABC):
         """Give a new session its first state."""
         yield from ()
 
-    @abstractmethod
     def step(self, step: Step, inputs: Values) -> Slices[Values]:
-        """Advance a session by one chunk, and return its outputs as NumPy arrays."""
+        """Advance a session by one chunk. Its `frames` are a `Video`, and other outputs NumPy arrays."""
+        raise NotImplementedError("a model that describes modes must step sessions")
+
+    def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
+        """Make one of a request's outputs: at least `request.frames` frames."""
+        raise NotImplementedError("a model that offers video must generate it")
 
 
 class Adapter(ABC):
@@ -108,5 +126,6 @@ def _recognise(location: str, families: dict[str, type[Adapter]]) -> tuple[type[
     for family in families.values():
         if family.recognises(repository):
             return family, repository
-    repository.file("config.json")
-    raise StartupError(f"{location}: its config.json is of no model family known here ({', '.join(families)})")
+    if not any(map(repository.find, MARKERS)):
+        raise StartupError(f"{location} has no {' or '.join(MARKERS)}")
+    raise StartupError(f"{location} is of no model family known here ({', '.join(families)})")

@@ -8,6 +8,8 @@ import torch
 from worldsvc.engine import allocator
 from worldsvc.protocol.errors import StartupError
 
+_PROCESS = psutil.Process()
+
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
@@ -56,9 +58,21 @@ def usage(device: torch.device) -> dict[str, int]:
     """What the allocator or the operating system says that this process holds."""
     if device.type == "cuda":
         return {"allocated": torch.cuda.memory_allocated(device), "reserved": torch.cuda.memory_reserved(device)}
-    return {"resident": psutil.Process().memory_info().rss}
+    return {"resident": _PROCESS.memory_info().rss}
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+def peak(device: torch.device) -> int:
+    """The most that this process has held since it was last idle. On a CPU it keeps what it frees until then."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _PROCESS.memory_info().rss
+
+
+def rest(device: torch.device) -> None:
+    """There has been no work for a while."""
+    allocator.release_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -2,13 +2,16 @@
 
 import contextlib
 import secrets
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from worldsvc.engine.channel import Message
+from worldsvc.engine.performance import PerformanceLog, performance_record
 from worldsvc.engine.session import Result, Session
 from worldsvc.engine.supervisor import Supervisor
 from worldsvc.engine.worker_process import WorkerGoneError
+from worldsvc.media.payload import as_uint8
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.settings import Settings
@@ -18,7 +21,8 @@ class Engine:
     """All inputs have been validated. An operation that raises leaves its session as it was."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.started_at = settings, time.time()
+        self.performance_log = PerformanceLog(settings.perf_log)
         self.sessions: dict[str, Session] = {}
         self.supervisor = Supervisor(settings, self._lose_sessions)
 
@@ -80,7 +84,7 @@ class Engine:
             if number not in (None, session.steps):
                 raise ServiceError(Code.OUT_OF_ORDER, f"the next step is {session.steps}; got {number}", "step")
             result = await self.advance(session, inputs, prompt, session.steps)
-            session.last_token = token
+            session.last, session.last_token = result, token
             return result
 
     async def advance(
@@ -88,20 +92,28 @@ class Engine:
     ) -> Result:
         """Run a step. The caller holds the session's turn."""
         prompt = session.prompt if prompt is None else prompt
+        started = time.perf_counter()
         answer = await self._call(session, "step", inputs={**inputs, "prompt": prompt})
-        result = session.last = Result(
+        outputs, transport = answer["outputs"], None
+        if "frames" in outputs:
+            transport, outputs["frames"] = outputs["frames"]["dtype"], as_uint8(outputs["frames"])
+        frames, total_ms = len(outputs.get("frames", ())), 1000 * (time.perf_counter() - started)
+        name = f"{session.id}/{session.steps}"
+        record = performance_record(name, session.model.name, answer["measured"], total_ms, frames, transport)
+        self.performance_log.add(record)
+        result = Result(
             index=session.steps,
             epoch=session.epoch,
             prompt=prompt,
             input=input_number,
             dropped_inputs=session.dropped_inputs,
             first_frame=session.frames,
-            outputs=answer["outputs"],
-            timing=answer["timing"],
+            outputs=outputs,
+            performance=record,
         )
-        session.prompt = prompt
+        session.prompt, session.last = prompt, None
         session.steps += 1
-        session.frames += len(result.outputs.get("frames", ()))
+        session.frames += frames
         session.announce(result)
         return result
 
@@ -129,10 +141,10 @@ class Engine:
         if session.ended is None:
             session.end(ServiceError(Code.UNKNOWN_SESSION, f"session {brief(session.id)} {reason}"))
             with contextlib.suppress(WorkerGoneError):  # Then its state has gone too.
-                await (await self.supervisor.worker()).call("close", session=session.key)
+                await (await self.supervisor.worker()).call("close", owner=session.key)
 
     async def _start(self, session: Session, inputs: Mapping[str, Any], seed: int | None) -> None:
-        await self._call(session, "open", model=session.model.name, mode=session.mode_name, inputs=inputs, seed=seed)
+        await self._call(session, "open", inputs=inputs, seed=seed)
         session.start, session.seed = inputs, seed
 
     async def _call(self, session: Session, op: str, **arguments: Any) -> Message:
@@ -140,7 +152,9 @@ class Engine:
         worker = await self.supervisor.worker()
         session.check_alive()
         try:
-            return await worker.call(op, session=session.key, **arguments)
+            return await worker.call(
+                op, owner=session.key, name=session.id, model=session.model.name, mode=session.mode_name, **arguments
+            )
         except WorkerGoneError as error:
             session.end(_lost(session))
             raise _lost(session) from error

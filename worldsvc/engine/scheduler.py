@@ -1,6 +1,7 @@
 """Choosing the next slice of work. It knows nothing of tensors."""
 
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +9,10 @@ from dataclasses import dataclass, field
 
 from worldsvc.engine.timing import Timing
 from worldsvc.slices import Slices
+
+JOBS = ""  # The lane of one-shot jobs. No model has this name.
+JOB_SHARE = 0.15  # The seconds that jobs earn for each second of live work.
+LINGER_S = 0.005  # A client in lock-step asks again at once, and a job's slice begun now would make it wait.
 
 
 @dataclass(eq=False)
@@ -27,22 +32,20 @@ class _Lane:
 
 
 class Scheduler:
-    """Tasks wait in lanes, one for each model, and busy lanes share the time equally.
+    """Live steps wait in lanes, one for each model, and busy lanes share the time equally.
 
-    Within a lane the oldest task runs to its end. Taking turns there would make every step late rather than some,
-    and would hold all their activations at once.
+    Within a lane the oldest task runs to its end. Taking turns there would make every step late rather than some, and
+    would hold all their activations at once. Jobs get the time that is left, and a small share if none is.
     """
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
         self._lanes: dict[str, _Lane] = {}
-
-    @property
-    def idle(self) -> bool:
-        return not self._lanes
+        self._job_credit = 0.0
+        self._live_until = -math.inf
 
     def add(self, lane: str, task: Task) -> None:
-        level = min((other.seconds for other in self._lanes.values()), default=0.0)
+        level = min((other.seconds for other in self._live().values()), default=0.0)
         self._lanes.setdefault(lane, _Lane(level)).tasks.append(task)
 
     def cancel(self, owner: str, reason: Exception) -> None:
@@ -53,16 +56,36 @@ class Scheduler:
                 with contextlib.suppress(StopIteration):
                     task.work.throw(reason)
 
+    def delay(self) -> float:
+        """How long to wait for new requests before the next slice. Infinite if there is no work."""
+        if not self._lanes:
+            return math.inf
+        return 0 if self._live() or self._job_credit > 0 else max(self._live_until - self._clock(), 0)
+
     def run_slice(self) -> None:
-        name, lane = min(self._lanes.items(), key=lambda entry: entry[1].seconds)
-        task, started = lane.tasks[0], self._clock()
+        live = self._live()
+        is_job = JOBS in self._lanes and (not live or self._job_credit > 0)
+        name = JOBS if is_job else min(live, key=lambda each: live[each].seconds)
+        lane, started = self._lanes[name], self._clock()
+        task = lane.tasks[0]
         try:
             with task.timing.running():
                 task.before_slice()
                 next(task.work)
         except StopIteration:
             self._remove(name, task)
-        lane.seconds += self._clock() - started
+        seconds = self._clock() - started
+        lane.seconds += seconds
+        if not is_job:
+            self._live_until = started + seconds + LINGER_S
+            # Credit is not saved up while no job waits, but a debt is paid off.
+            earned = self._job_credit + JOB_SHARE * seconds
+            self._job_credit = earned if JOBS in self._lanes else min(earned, 0)
+        elif self._job_credit > 0 or self._live():
+            self._job_credit -= seconds
+
+    def _live(self) -> dict[str, _Lane]:
+        return {name: lane for name, lane in self._lanes.items() if name != JOBS}
 
     def _remove(self, name: str, task: Task) -> None:
         self._lanes[name].tasks.remove(task)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from worldsvc.protocol.description import Description, Mode
 from worldsvc.protocol.errors import ServiceError
 
@@ -22,7 +24,13 @@ class Result:
     dropped_inputs: int
     first_frame: int  # How many frames the earlier steps gave.
     outputs: dict[str, Any]
-    timing: dict[str, float]
+    performance: dict[str, Any]
+
+    @property
+    def timing(self) -> dict[str, float]:
+        """Milliseconds by stage."""
+        stages = {f"{stage['name']}_ms": stage["execution_time_ms"] for stage in self.performance["stages"]}
+        return stages | {"total_ms": self.performance["total_duration_ms"]}
 
 
 Listener: TypeAlias = Callable[[Result | ServiceError], None]  # It must not block.
@@ -54,6 +62,12 @@ class Session:
     @property
     def mode(self) -> Mode:
         return self.model.modes[self.mode_name]
+
+    @property
+    def server_nbytes(self) -> int:
+        """The arrays that this record keeps: the start inputs, and the last reply."""
+        kept = [*self.start.values(), *(self.last.outputs.values() if self.last else ())]
+        return sum(value.nbytes for value in kept if isinstance(value, np.ndarray))
 
     def announce(self, event: Result | ServiceError) -> None:
         for listener in list(self.listeners):

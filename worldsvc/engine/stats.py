@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.session import Session
 from worldsvc.engine.worker_process import WorkerGoneError
 
@@ -12,7 +13,7 @@ _ANSWER_WITHIN_S = 5
 _NOTHING: dict[str, Any] = {"nbytes": {}, "exclusive_nbytes": {}, "items": {}}
 
 
-async def collect_stats(engine: Engine) -> dict[str, Any]:
+async def collect_stats(engine: Engine, jobs: JobQueue) -> dict[str, Any]:
     """A worker that is loading, dead or silent is listed as not alive, with no bytes."""
     worker, report = engine.supervisor.current, None
     if worker is not None:
@@ -39,7 +40,10 @@ async def collect_stats(engine: Engine) -> dict[str, Any]:
                 "restarts": engine.supervisor.restarts,
             }
         ],
-        "jobs": [],
+        "jobs": [
+            {"id": job.id, "model": job.request.model, "status": job.status, "progress": job.progress}
+            for job in jobs.unfinished()
+        ],
     }
 
 
@@ -50,6 +54,7 @@ def _describe(session: Session) -> dict[str, Any]:
         "mode": session.mode_name,
         "tier": "lost" if session.ended else "device",
         "steps": session.steps,
+        "server_nbytes": session.server_nbytes,
         "streaming": session.stream is not None,
         "watchers": len(session.listeners) - (session.stream is not None),
         "dropped_inputs": session.dropped_inputs,

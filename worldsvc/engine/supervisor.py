@@ -21,7 +21,7 @@ class Supervisor:
         self._up = asyncio.Event()
         self.current: WorkerProcess | None = None
         self.restarts = 0
-        self._stopped = False
+        self.stopping = False
 
     @property
     def ready(self) -> bool:
@@ -29,9 +29,10 @@ class Supervisor:
 
     async def worker(self) -> WorkerProcess:
         """Waits while there is none."""
-        while self.current is None:
-            if self._stopped:
+        while self.current is None or not self.current.alive:
+            if self.stopping:
                 raise WorkerGoneError
+            self._up.clear()
             await self._up.wait()
         return self.current
 
@@ -40,7 +41,7 @@ class Supervisor:
         try:
             await self._keep(await WorkerProcess.start(self._settings))
         finally:
-            self._stopped = True
+            self.stopping = True
             self._up.set()
 
     async def _keep(self, worker: WorkerProcess) -> None:
@@ -50,6 +51,9 @@ class Supervisor:
             try:
                 await worker.ended()
                 self._on_loss()
+            except asyncio.CancelledError:
+                self.stopping = True
+                raise
             finally:
                 self.current = None
                 self._up.clear()

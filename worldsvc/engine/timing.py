@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Timing:
@@ -11,6 +12,7 @@ class Timing:
 
     def __init__(self) -> None:
         self._milliseconds: dict[str, float] = defaultdict(float)
+        self._denoising_steps: list[float] = []
         self._stage = "prepare"
         self._since = time.perf_counter()
 
@@ -18,6 +20,18 @@ class Timing:
         """Count time under `stage` from now on."""
         self._book(self._stage)
         self._stage = stage
+
+    def end_denoising_step(self) -> None:
+        self._book(self._stage)
+        self._denoising_steps.append(self._milliseconds["denoise"] - sum(self._denoising_steps))
+
+    @contextmanager
+    def aside(self, stage: str) -> Iterator[None]:
+        """Count the block under `stage`, and then go on as before."""
+        before = self._stage
+        self.enter(stage)
+        yield
+        self.enter(before)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -28,10 +42,10 @@ class Timing:
         finally:
             self._book(self._stage)
 
-    def report(self) -> dict[str, float]:
+    def report(self) -> dict[str, Any]:
         """Call this from within a slice."""
         self._book(self._stage)
-        return {f"{stage}_ms": milliseconds for stage, milliseconds in self._milliseconds.items()}
+        return {"stages": dict(self._milliseconds), "steps": list(self._denoising_steps)}
 
     def _book(self, stage: str) -> None:
         now = time.perf_counter()

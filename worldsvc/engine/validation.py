@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from worldsvc.media.images import MAX_PIXELS, decode_image
+from worldsvc.media.images import MAX_PIXELS, decode_image, fit
 from worldsvc.protocol.description import Field
 from worldsvc.protocol.errors import bad_input, brief
 from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
@@ -71,8 +71,7 @@ def _image(value: Any, field: Field) -> NDArray[np.uint8]:
     frames = _frames(value, field)
     if len(frames) != 1:
         raise _mismatch(frames, field)
-    image: NDArray[np.uint8] = frames[0]
-    return image
+    return fit(frames[0], *field.shape[:2])  # Here, because the session keeps it for a reset.
 
 
 def _array(value: Any, field: Field) -> NDArray[np.float64]:

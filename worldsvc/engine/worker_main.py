@@ -7,11 +7,12 @@ import socket
 import sys
 import threading
 
-from worldsvc.engine import allocator, devices
+from worldsvc.engine import devices
 from worldsvc.engine.adapter import find_adapters
 from worldsvc.engine.channel import Channel, Message
 from worldsvc.engine.worker import Worker
 from worldsvc.logs import configure_logging
+from worldsvc.media.reduction import is_out_of_memory
 from worldsvc.protocol.errors import StartupError
 from worldsvc.settings import Settings
 
@@ -35,25 +36,24 @@ class WorkerMain:
         models = [description.model_dump() for description in worker.descriptions]
         self._channel.send({"call": start["call"], "models": models, "device": str(worker.device)})
         while True:
-            while worker.scheduler.idle or not self._inbox.empty():
-                worker.accept(self._next_request())
-            worker.scheduler.run_slice()
-
-    def _next_request(self) -> Message:
-        try:
-            return self._inbox.get(timeout=_IDLE_AFTER_S)
-        except queue.Empty:
-            allocator.release_freed_memory()
-            return self._inbox.get()
+            delay = worker.scheduler.delay()
+            try:
+                worker.accept(self._inbox.get(timeout=min(delay, _IDLE_AFTER_S)))
+            except queue.Empty:
+                if delay < _IDLE_AFTER_S:
+                    worker.scheduler.run_slice()
+                else:
+                    devices.rest(worker.device)
+                    worker.accept(self._inbox.get())
 
     def _load(self, settings: Settings) -> Worker:
         device = devices.choose_device(settings.device)
         dtype = devices.choose_dtype(settings.dtype, device)
         devices.prepare(device, dtype)
         try:
-            return Worker(find_adapters(settings.models, settings.option), device, dtype, self._channel.send)
+            return Worker(find_adapters(settings.models, settings.option), device, dtype, settings, self._channel.send)
         except (RuntimeError, MemoryError) as error:
-            if not devices.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise StartupError(f"the weights do not fit on {device}; `worldsvc plan` gives their size") from error
 
@@ -69,4 +69,4 @@ class WorkerMain:
 
 if __name__ == "__main__":
     configure_logging()
-    WorkerMain(Channel(socket.socket(fileno=int(sys.argv[1])))).run()
+    WorkerMain(Channel(*(socket.socket(fileno=int(number)) for number in sys.argv[1:]))).run()

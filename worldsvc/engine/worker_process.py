@@ -23,9 +23,13 @@ class WorkerProcess:
     models: list[Description]
 
     def __init__(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: asyncio.subprocess.Process,
+        segments: socket.socket,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
-        self._process, self._writer = process, writer
+        self._process, self._segments, self._writer = process, segments, writer
         self._calls = itertools.count()
         self._waiting: dict[int, asyncio.Future[Message]] = {}
         self._listener = asyncio.create_task(self._listen(reader))
@@ -33,17 +37,18 @@ class WorkerProcess:
     @classmethod
     async def start(cls, settings: Settings) -> Self:
         """Returns once the models are loaded."""
-        ours, theirs = socket.socketpair()
-        with theirs:
+        (ours, theirs), (segments, their_segments) = socket.socketpair(), socket.socketpair()
+        with theirs, their_segments:
+            descriptors = theirs.fileno(), their_segments.fileno()
             # -P keeps the working directory off the import path. In a session of its own, the worker is spared a
             # terminal's Ctrl-C, and ends when its socket closes.
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "worldsvc.engine.worker_main", str(theirs.fileno())),
+                *(sys.executable, "-P", "-m", "worldsvc.engine.worker_main", *map(str, descriptors)),
                 stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,
             )
-        worker = cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 22))
+        worker = cls(process, segments, *await asyncio.open_connection(sock=ours, limit=1 << 22))
         try:
             await worker._load(settings)
         except BaseException:
@@ -84,6 +89,7 @@ class WorkerProcess:
         await self._process.wait()
         self._writer.close()
         await self.ended()
+        self._segments.close()
 
     async def _load(self, settings: Settings) -> None:
         try:
@@ -97,7 +103,7 @@ class WorkerProcess:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                message = await read_message(reader)
+                message = await read_message(reader, self._segments)
                 if (answer := self._waiting.get(message["call"])) and not answer.done():
                     answer.set_result(message)
         for answer in self._waiting.values():

@@ -24,7 +24,7 @@ class MessageError(ServiceError):
 
 
 def pack(message: object) -> bytes:
-    packed: bytes = msgpack.packb(message, default=_encode)
+    packed: bytes = msgpack.packb(message, default=encode_value)
     return packed
 
 
@@ -57,7 +57,7 @@ def unpack_map(data: bytes) -> dict[Any, Any]:
     return message
 
 
-def _encode(value: object) -> dict[bytes, object]:
+def encode_value(value: object) -> dict[bytes, object]:
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):  # Tensors and Pillow's images too.
         value = value if isinstance(value, np.generic) else np.asarray(value)
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in _DTYPE_KINDS:

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from worldsvc.protocol.videos import VideoOffer
+
 
 class Field(BaseModel, frozen=True):
     """One input or output.
@@ -15,7 +17,7 @@ class Field(BaseModel, frozen=True):
     kind: Literal["frames", "image", "array", "text", "flag", "integer"]
     shape: tuple[int, ...] = ()
     required: bool = False
-    any_size: bool = False  # The model resizes pictures of another size itself.
+    any_size: bool = False  # Pictures of another size are scaled.
     bounds: tuple[float, float] | None = None  # The model clips numbers to these.
     about: str = ""
 
@@ -34,6 +36,7 @@ class Description(BaseModel, frozen=True):
     family: str
     modes: dict[str, Mode]  # The first is the default.
     fps: float
+    video: VideoOffer | None = None  # For one-shot requests.
     robot_metadata: dict[str, Any] | None = None  # Sent to robot clients, who use the mode `policy`.
 
 

@@ -1,5 +1,6 @@
 """The errors that users see. Their messages name the cause and carry no traceback."""
 
+import logging
 from enum import StrEnum
 
 
@@ -15,6 +16,13 @@ class Code(StrEnum):
     STREAMING = "streaming"
     NOT_STREAMING = "not_streaming"
     UNSUPPORTED_VERSION = "unsupported_version"
+    UNSUPPORTED = "unsupported_parameter"
+    TOO_LARGE = "too_large"
+    UNKNOWN_JOB = "unknown_video"
+    NOT_READY = "not_ready"
+    JOB_FAILED = "job_failed"
+    QUEUE_FULL = "queue_full"
+    STORAGE = "storage_error"
     SESSION_LOST = "session_lost"
     TOO_MANY_SESSIONS = "too_many_sessions"
     OUT_OF_MEMORY = "out_of_memory"
@@ -35,6 +43,14 @@ class ServiceError(Exception):
 
 class StartupError(Exception):
     """A checkpoint or a setting keeps a command from starting. The message is one line."""
+
+
+def as_service_error(error: Exception) -> ServiceError:
+    """What a client is told of any error. A bug goes to the log, and must not take other sessions with it."""
+    if isinstance(error, ServiceError):
+        return error
+    logging.getLogger(__name__).error("a request failed", exc_info=error)
+    return ServiceError(Code.INTERNAL, "the request failed; the server's log has the cause")
 
 
 def bad_input(field: str, problem: str) -> ServiceError:

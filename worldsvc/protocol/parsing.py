@@ -1,10 +1,11 @@
 """Pydantic's findings, as one line each."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.errors import Code, ServiceError, StartupError, bad_input
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -15,6 +16,18 @@ def parse(schema: type[Parsed], data: object, origin: str) -> Parsed:
         return schema.model_validate(data)
     except ValidationError as error:
         raise StartupError(f"{origin}: {first_problem(error)}") from error
+
+
+def parse_input(schema: type[Parsed], fields: Mapping[str, object]) -> Parsed:
+    """Validate a client's fields, or refuse them by name. A null counts as absent."""
+    try:
+        return schema.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])[:80].partition("[")[0] if problem["loc"] else "body"
+        if problem["type"] == "extra_forbidden":
+            raise ServiceError(Code.UNSUPPORTED, f"{name}: this parameter is not supported", name) from error
+        raise bad_input(name, problem["msg"][0].lower() + problem["msg"][1:]) from error
 
 
 def first_problem(error: ValidationError) -> str:

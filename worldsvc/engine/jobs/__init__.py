@@ -1,0 +1,1 @@
+"""One-shot jobs, from the queue to the worker and back into files."""

@@ -1,0 +1,144 @@
+"""The queue of one-shot jobs. They run one at a time, oldest first, which bounds the memory that they take."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from worldsvc.engine.engine import Engine
+from worldsvc.engine.jobs.rendering import Rendering
+from worldsvc.engine.jobs.store import Job, JobStore
+from worldsvc.engine.worker_process import WorkerGoneError
+from worldsvc.media.images import decode_image
+from worldsvc.protocol.errors import Code, ServiceError, brief
+from worldsvc.protocol.videos import VideoRequest
+
+log = logging.getLogger(__name__)
+
+_MOST_STARTS = 3  # A job that is running whenever its worker dies is probably the cause.
+
+
+class JobQueue:
+    """A job that a stop or a crash cut short starts again. Its seed was fixed when it was accepted."""
+
+    def __init__(self, engine: Engine, folder: Path) -> None:
+        self._engine, self._settings, self.store = engine, engine.settings, JobStore(folder)
+        self.jobs = {job.id: job for job in self.store.load()}
+        for job in self.unfinished():
+            job.status, job.progress = "queued", 0
+        self._changed = asyncio.Event()
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    def unfinished(self) -> list[Job]:
+        return [job for job in self.jobs.values() if not job.finished]
+
+    def find(self, job_id: str) -> Job:
+        if job_id not in self.jobs:
+            raise ServiceError(Code.UNKNOWN_JOB, f"there is no video {brief(job_id)}; it may have expired")
+        return self.jobs[job_id]
+
+    def submit(self, request: VideoRequest, image: bytes | None) -> Job:
+        if len(self.unfinished()) >= self._settings.max_jobs:
+            raise ServiceError(Code.QUEUE_FULL, f"{self._settings.max_jobs} jobs are waiting already; try again later")
+        job = Job(id=f"video_{time.time_ns():016x}{secrets.token_hex(8)}", request=request, created_at=time.time())
+        try:
+            self.store.create(job, image)
+        except OSError as error:
+            raise ServiceError(Code.STORAGE, f"the job cannot be stored: {error.strerror}") from error
+        self.jobs[job.id] = job
+        self._announce()
+        return job
+
+    async def delete(self, job: Job) -> None:
+        """Returns once it has stopped and its files are gone."""
+        if self.jobs.pop(job.id, None) is None:
+            return
+        if running := self._running.get(job.id):
+            running.cancel()
+            await asyncio.wait([running])
+        self.store.remove(job)
+        self._announce()
+
+    async def wait(self, job: Job) -> None:
+        """Until it has finished or has been deleted."""
+        await self._until(lambda: job.finished or job.id not in self.jobs)
+
+    async def expire(self) -> None:
+        for job in [job for job in self.jobs.values() if job.expires_at is not None and job.expires_at <= time.time()]:
+            await self.delete(job)
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        while True:
+            await self._until(self.unfinished)
+            await self._engine.supervisor.worker()
+            for job in self.unfinished()[:1]:
+                task = self._running[job.id] = asyncio.create_task(self._carry_out(job))
+                try:
+                    await asyncio.wait([task])
+                finally:
+                    task.cancel()
+                    del self._running[job.id]
+
+    async def _carry_out(self, job: Job) -> None:
+        try:
+            if job.starts >= _MOST_STARTS:
+                raise ServiceError(Code.INTERNAL, f"the worker died {job.starts} times while it ran this job")
+            job.status, job.starts = "in_progress", job.starts + 1
+            self.store.save(job)
+            await self._render(job)
+        except WorkerGoneError:
+            job.status, job.progress = "queued", 0
+            job.starts -= self._engine.supervisor.stopping
+            self._save(job)
+        except ServiceError as error:
+            self._finish(job, error)
+        except OSError as error:
+            self._finish(job, ServiceError(Code.STORAGE, f"the result cannot be stored: {error.strerror}"))
+        except Exception:  # The queue must go on.
+            log.exception("job %r failed", job.id)
+            self._finish(job, ServiceError(Code.INTERNAL, "the job failed; the server's log has the cause"))
+        else:
+            self._finish(job, None)
+
+    async def _render(self, job: Job) -> None:
+        await self._engine.model(job.request.model)  # A restart may have brought other models.
+        file = self.store.image(job)
+        image = await asyncio.to_thread(lambda: decode_image(file.read_bytes()) if file.exists() else None)
+        rendering = Rendering(
+            job.id, job.request, image, lambda share: setattr(job, "progress", min(int(100 * share), 99))
+        )
+        job.performance = await rendering.run(await self._engine.supervisor.worker(), self.store.results(job))
+        self._engine.performance_log.add(job.performance)
+        for index, thumbnail in enumerate(rendering.thumbnails):
+            self.store.thumbnail(job, index).write_bytes(thumbnail)
+
+    def _finish(self, job: Job, error: ServiceError | None) -> None:
+        job.completed_at = time.time()
+        job.expires_at = job.completed_at + self._settings.job_ttl
+        if error is None:
+            job.status, job.progress = "completed", 100
+        else:
+            job.status, job.error = "failed", {"code": str(error.code), "message": error.message}
+        for file in [self.store.image(job), *(self.store.results(job) if error else ())]:
+            with contextlib.suppress(OSError):
+                file.unlink()
+        self._save(job)
+        self._announce()
+
+    def _save(self, job: Job) -> None:
+        try:
+            self.store.save(job)
+        except OSError as error:
+            log.error("job %r will run again after a restart, because its record cannot be saved: %s", job.id, error)
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()

@@ -1,0 +1,50 @@
+"""The folder in which a server keeps what outlives it."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from worldsvc.protocol.errors import StartupError
+from worldsvc.settings import Settings
+
+
+@contextlib.contextmanager
+def state_folder(settings: Settings) -> Iterator[Path]:
+    """Held by one server at a time. The default is one for each port; on port 0, one that goes with the server."""
+    with contextlib.ExitStack() as stack:
+        if settings.state_dir is not None:
+            folder = settings.state_dir.expanduser()
+        elif settings.port == 0:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="worldsvc-")))
+        else:
+            folder = Path(
+                os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "worldsvc", str(settings.port)
+            )
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(open(folder / "lock", "a", opener=private))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise StartupError(f"another server is using the state folder {folder}; see --state-dir") from error
+        except OSError as error:
+            raise StartupError(f"cannot use the state folder {folder}: {error.strerror}; see --state-dir") from error
+        yield folder
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
+    """A reader finds the old content or the new, whenever this process is killed."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with open(partial, "wb", opener=private) as file:
+            file.writelines(parts)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
