@@ -4,6 +4,7 @@ import contextlib
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 
@@ -16,7 +17,11 @@ def serving(*arguments: str) -> Iterator[tuple[str, float]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, started = f"http://127.0.0.1:{port}", time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "worldsvc", "serve", "--port", str(port), *arguments]) as process:
+    command = [sys.executable, "-m", "worldsvc", "serve", "--port", str(port)]
+    with (
+        tempfile.TemporaryDirectory() as state,
+        subprocess.Popen([*command, "--state-dir", state, *arguments]) as process,
+    ):
         try:
             with httpx.Client() as http:
                 while not _ready(http, url):

@@ -17,6 +17,7 @@ from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.adapter import Step, find_adapters
 from worldsvc.engine.validation import validate
+from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager
 
@@ -56,7 +57,10 @@ class Local:
         return self.model.step(step, validate(fields, self.adapter.describe().modes["policy"].inputs))
 
     def infer(self, fields, session_id="a"):
-        return finish(self.slices(fields, session_id))
+        outputs = dict(finish(self.slices(fields, session_id)))
+        if "frames" in outputs:
+            outputs["frames"] = as_payload(prepare_for_transport(outputs["frames"]))["data"]
+        return outputs
 
 
 def configure(folder, head=None, resolution=None, view=None, conf=None):

@@ -92,3 +92,17 @@ def test_the_pages_simulator_equals_the_real_one(page):
         scenes = world.advance(scenes, action[None])
     np.testing.assert_allclose(scene, scenes[0], atol=1e-3)
     assert np.abs(np.reshape(pixels, (64, 64, 3)) - world.render(np.float32(scene))).max() <= 1
+
+
+def test_a_one_shot_video_is_made_played_and_deleted(page):
+    page.get_by_role("tab", name="Make a video").click()
+    page.get_by_label("Prompt").fill(f"red {MARKUP}")
+    page.get_by_label("Frames").fill("30")
+    page.get_by_role("button", name="Generate").click()
+    expect(page.locator("#video-jobs")).to_contain_text(MARKUP)
+    video = page.locator("#video-jobs video")
+    until(lambda: video.evaluate("video => video.currentTime") > 0)
+    assert video.evaluate("video => [video.videoWidth, video.duration]") == [64, 1]
+    video.evaluate("video => video.pause()")
+    page.get_by_role("button", name="Delete").click()
+    expect(page.locator("#video-jobs li")).to_have_count(0)

@@ -100,7 +100,7 @@ def test_a_session_that_another_connection_reset_starts_afresh(server):
 def test_the_omni_dialect(server):
     with server.robot(OMNI) as robot:
         robot.send("text is ignored")
-        assert_matches(robot.ask(observation(0)), 0)
+        assert_matches(robot.ask(observation(0) | {"sampling_params": {"num_inference_steps": 16}}), 0)
         assert robot.ask({"endpoint": "reset"}) == {"status": "reset successful"}
         assert robot.ask(observation(0) | {"return_frames": True})["frames"].shape == (9, 48, 64, 3)
         assert np.abs(robot.infer("b", **observation(0), seed=1) - robot.infer("c", **observation(0))).max() > 0.1

@@ -11,7 +11,7 @@ from PIL import Image
 from websockets.sync.client import connect
 
 from benchmarks.tabletop import psnr
-from tests.servers import until
+from tests.servers import PATIENCE_S, until
 from worldsvc.adapters.tabletop import TabletopEnv
 
 START = TabletopEnv().reset(seed=0)[0]
@@ -134,4 +134,34 @@ def test_a_stream_ends_with_its_connection_and_the_session_goes_on(server, wire)
         player.ask({"type": "stream", "session": session})
         assert step(wire, session, 0)["code"] == wire.ask({"type": "stream", "session": session})["code"] == "streaming"
     until(lambda: not server.session(session)["streaming"])
+    assert step(wire, session, 0)["index"] == 0
+
+
+def test_a_streamed_chunk_is_never_taken_for_the_answer_to_a_step(wire):
+    session = open_session(wire)
+    wire.ask({"type": "stream", "session": session})
+    wire.ask({"type": "input", "session": session, "input": 7, "inputs": RIGHT})
+    wire.send({"type": "stop", "session": session})
+    while (status := wire.receive())["type"] == "chunk":
+        pass
+    assert step(wire, session, status["next_step"] - 1)["code"] == "step_out_of_order"
+
+
+def test_inputs_do_not_block_the_socket_behind_a_request_that_waits_for_a_step(wire, tmp_path):
+    session = wire.ask({"type": "open", "model": "puppet"})["session"]
+    wire.send({"type": "stream", "session": session})
+    held = {"type": "input", "session": session, "input": 0, "inputs": {"gate": str(tmp_path / "gate")}}
+    wire.send(held)
+    until((tmp_path / "gate.reached").exists)
+    for message in [{"type": "prompt", "session": session, "prompt": "new"}, *[held] * 100]:
+        wire.send(message)
+    for _ in range(2):
+        assert wire.socket.ping().wait(PATIENCE_S)
+    (tmp_path / "gate").touch()
+
+
+def test_a_robot_cannot_reset_a_session_of_another_kind(server, wire):
+    session = open_session(wire)
+    with server.robot() as robot:
+        assert "play session" in robot.ask({"endpoint": "reset", "session_id": session})
     assert step(wire, session, 0)["index"] == 0

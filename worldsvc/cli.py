@@ -23,6 +23,11 @@ Dtype = Annotated[
 AdapterOptions = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of the model's adapter; may be repeated.")
 ]
+Model = Annotated[str, typer.Argument(help="A folder or a hub id.")]
+Reduction = Annotated[
+    bool | None, typer.Option(help="Turn frames into uint8 before they leave the device.  [default: on]")
+]
+PerfLog = Annotated[Path | None, typer.Option(help="Append performance records to this file, as JSON lines.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML file with a key for each flag.")]
 
 
@@ -41,6 +46,16 @@ def serve(
         str | None, typer.Option(help="array or map: the reply to a request with `endpoint`.  [default: array]")
     ] = None,
     max_sessions: Annotated[int | None, typer.Option(help="More are refused.  [default: 4096]")] = None,
+    state_dir: Annotated[
+        Path | None, typer.Option(help="Where jobs are kept.  [default: ~/.local/state/worldsvc/PORT]")
+    ] = None,
+    max_jobs: Annotated[int | None, typer.Option(help="Unfinished jobs; more get 429.  [default: 32]")] = None,
+    job_ttl: Annotated[float | None, typer.Option(help="Seconds for which results are kept.  [default: 86400]")] = None,
+    image_host: Annotated[
+        list[str] | None, typer.Option(help="A host that image URLs may name; may be repeated.")
+    ] = None,
+    device_reduction: Reduction = None,
+    perf_log: PerfLog = None,
     config: Config = None,
 ) -> None:
     """Run the server. Each flag can also be set as a WORLDSVC_* variable."""
@@ -56,8 +71,53 @@ def serve(
 
 
 @app.command()
+def generate(
+    prompt: Annotated[str, typer.Option(help="What the video shows.")],
+    output: Annotated[Path, typer.Option(help="A file that ends in .mp4, .gif, .png or .npy (uint8 [T,H,W,3]).")],
+    model: Model = "tabletop",
+    image: Annotated[Path | None, typer.Option(help="The start image.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH")] = None,
+    frames: int | None = None,
+    fps: float | None = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    guidance_2: Annotated[float | None, typer.Option(help="For Wan 2.2's second expert.")] = None,
+    boundary_ratio: Annotated[float | None, typer.Option(help="Where that expert takes over.")] = None,
+    flow_shift: float | None = None,
+    negative_prompt: str | None = None,
+    seed: int | None = None,
+    as_float: Annotated[bool, typer.Option("--float", help="Write .npy as float32 in [0, 1].")] = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    option: AdapterOptions = None,
+    device_reduction: Reduction = None,
+    perf_log: PerfLog = None,
+) -> None:
+    """Make one video, without a server. What is not set takes the model's default."""
+    from worldsvc.commands.generate import generate_file
+    from worldsvc.settings import read_settings
+
+    flags = {"device": device, "dtype": dtype, "option": option, "device_reduction": device_reduction}
+    fields = {
+        "prompt": prompt,
+        "negative_prompt": negative_prompt,
+        "size": size,
+        "num_frames": frames,
+        "fps": fps,
+        "num_inference_steps": steps,
+        "guidance_scale": guidance,
+        "guidance_scale_2": guidance_2,
+        "boundary_ratio": boundary_ratio,
+        "flow_shift": flow_shift,
+        "seed": seed,
+        "output_type": "float" if as_float else "uint8",
+    }
+    generate_file(read_settings({"models": [model], "perf_log": perf_log, **flags}), fields, image, output)
+
+
+@app.command()
 def plan(
-    model: Annotated[str, typer.Argument(help="A folder or a hub id.")] = "tabletop",
+    model: Model = "tabletop",
     device: Device = None,
     dtype: Annotated[str | None, typer.Option(help="By default both bfloat16 and float32 are shown.")] = None,
     option: AdapterOptions = None,

@@ -4,11 +4,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from pydantic import BaseModel
 
-from worldsvc.engine.adapter import Adapter, MemoryPlan, Model
+from worldsvc.engine.adapter import Adapter, MemoryPlan, Model, Progress
+from worldsvc.media.video import Video
 from worldsvc.protocol.description import Description, Field, Mode
+from worldsvc.protocol.videos import VideoOffer
 
 STATE_BYTES = 4096
 
@@ -32,6 +35,18 @@ class Puppet(Model):
             torch.empty(1 << 60, dtype=torch.uint8)
         return {"actions": np.full((1, 1), count[0].item(), np.float32)}
 
+    def generate(self, request, image, output, timing):
+        yield Video(torch.zeros(1, 3, 1, 16, 16))
+        yield Progress(0.5)
+        while request.prompt.startswith("wait for ") and not Path(request.prompt.removeprefix("wait for ")).exists():
+            time.sleep(0.01)
+            yield
+        if request.prompt == "take memory":
+            torch.empty(1 << 60, dtype=torch.uint8)
+        if request.prompt == "take most memory":  # Linux grants each part, for they are never touched.
+            [torch.empty(psutil.virtual_memory().total // 4, dtype=torch.uint8) for _ in range(8)]
+        yield Video(torch.ones(1, 3, 1, 16, 16))
+
 
 class PuppetAdapter(Adapter):
     class Options(BaseModel):
@@ -47,7 +62,14 @@ class PuppetAdapter(Adapter):
     def describe(self):
         inputs = {"gate": Field(kind="text"), "fail": Field(kind="text"), "one_slice": Field(kind="flag")}
         policy = Mode(inputs=inputs, outputs={"actions": Field(kind="array", shape=(1, 1))})
-        return Description(name="puppet", family="puppet", modes={"policy": policy}, fps=100, robot_metadata={})
+        return Description(
+            name="puppet",
+            family="puppet",
+            modes={"policy": policy},
+            fps=100,
+            video=VideoOffer(size=(16, 16), frames=2, image="unsupported"),
+            robot_metadata={},
+        )
 
     def plan(self, dtype, prompt=None):
         return MemoryPlan({}, {"count": STATE_BYTES}, STATE_BYTES, {}, 0)

@@ -15,6 +15,7 @@ class Chunk:
     frames: NDArray[np.uint8] | None  # [T, H, W, 3]
     actions: NDArray[np.float32] | None
     timing: dict[str, float]  # Milliseconds, by stage.
+    performance: dict[str, Any]  # The whole record, with each denoising step and the peak memory.
     epoch: int  # How often the session had been reset.
     prompt: str
     input: int | None  # The step's number, or in a stream that of the newest input that it reflects.
@@ -28,5 +29,8 @@ class Chunk:
             frames=decode_frames(outputs["frames"]) if "frames" in outputs else None,
             actions=np.array(outputs["actions"]) if "actions" in outputs else None,
             skipped_chunks=message.get("skipped_chunks", 0) + skipped_here,
-            **{key: message[key] for key in ("index", "timing", "epoch", "prompt", "input", "dropped_inputs")},
+            **{
+                key: message[key]
+                for key in ("index", "timing", "performance", "epoch", "prompt", "input", "dropped_inputs")
+            },
         )

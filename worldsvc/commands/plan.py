@@ -26,7 +26,10 @@ def print_plan(settings: Settings, memory: str | None, prompt: str | None, as_js
         for dtype in ("bfloat16", "float32") if settings.dtype == "auto" else (settings.dtype,):
             plan = adapter.plan(devices.choose_dtype(dtype, device), prompt)
             free = capacity - sum(plan.weights.values()) - plan.workspace
-            plans[dtype] = dataclasses.asdict(plan) | {"capacity": capacity, "sessions": max(free // plan.session, 0)}
+            plans[dtype] = dataclasses.asdict(plan) | {
+                "capacity": capacity,
+                "sessions": plan.session and max(free // plan.session, 0),
+            }
     except (ValueError, ServiceError) as error:
         raise StartupError(str(error)) from error
     if as_json:
@@ -52,6 +55,9 @@ def _table(name: str, plans: dict[str, dict[str, Any]], capacity: str, longest_p
 
     add("weights", lambda plan: sum(plan["weights"].values()), "bold")
     add_parts("weights")
+    if not any(plan["session"] for plan in plans.values()):
+        table.caption = "This model has no sessions. A job's activations come on top."
+        return table
     add("attention workspace", lambda plan: plan["workspace"], "bold")
     add("one session, at its peak", lambda plan: plan["session"], "bold")
     add_parts("items")

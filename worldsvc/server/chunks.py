@@ -20,7 +20,7 @@ async def chunk_message(session: Session, result: Result, form: FrameFormat) -> 
     if "frames" in outputs and form != "raw":
         frames = await asyncio.to_thread(encode_frames, outputs["frames"], form, session.model.fps, result.first_frame)
         outputs = outputs | {"frames": frames}
-    timing = result.timing | {"pack_ms": 1000 * (time.perf_counter() - started)}
+    timing, pack_ms = result.timing, 1000 * (time.perf_counter() - started)
     return {
         "type": "chunk",
         "session": session.id,
@@ -30,7 +30,8 @@ async def chunk_message(session: Session, result: Result, form: FrameFormat) -> 
         "prompt": result.prompt,
         "dropped_inputs": result.dropped_inputs,
         "outputs": outputs,
-        "timing": timing | {"total_ms": sum(timing.values())},
+        "timing": timing | {"pack_ms": pack_ms, "total_ms": timing["total_ms"] + pack_ms},
+        "performance": result.performance,
     }
 
 

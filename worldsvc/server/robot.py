@@ -12,7 +12,7 @@ from worldsvc.engine.session import Result
 from worldsvc.engine.validation import validate
 from worldsvc.protocol.codec import pack, unpack_map
 from worldsvc.protocol.description import Description
-from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
+from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input, brief
 from worldsvc.server.robot_sessions import MODE, RobotSessions, read_id
 from worldsvc.server.sockets import Socket
 
@@ -47,8 +47,8 @@ class RobotConnection(ABC):
             async for message in self._socket:
                 try:
                     await (self._on_text() if isinstance(message, str) else self._on_request(unpack_map(message)))
-                except ServiceError as error:
-                    if not await self._report(error):
+                except Exception as error:
+                    if not await self._report(as_service_error(error)):
                         return
                 now = time.perf_counter()
                 self._previous_cycle_ms, cycle_start = 1000 * (now - cycle_start), now
@@ -65,7 +65,7 @@ class RobotConnection(ABC):
             return
         started = time.perf_counter()
         session_id = None if request.get("session_id") is None else read_id(request["session_id"])
-        _refuse_sampling_params(request.get("sampling_params"))
+        _check_sampling_params(request.get("sampling_params"), self._model)
         inputs = await asyncio.to_thread(validate, request, self._model.modes[MODE].inputs)
         result = await self._sessions.step(session_id, inputs)
         await self._socket.send(pack(self._reply(request, result, 1000 * (time.perf_counter() - started))))
@@ -134,7 +134,12 @@ def _reset_targets(request: dict[str, Any]) -> list[str] | None:
     return [read_id(each, "session_ids") for each in several or ()] + ([] if one is None else [read_id(one)])
 
 
-def _refuse_sampling_params(given: object) -> None:
-    """Ignoring them would answer with other numbers than were asked for."""
-    if given is not None and (not isinstance(given, dict) or any(value is not None for value in given.values())):
-        raise bad_input("sampling_params", "the schedule is set for the whole server, with --option; leave this out")
+def _check_sampling_params(given: object, model: Description) -> None:
+    """Ignoring other values than the model's own would answer with other numbers than were asked for."""
+    fixed = model.video.fixed if model.video else {}
+    if not isinstance(given, dict | None):
+        raise bad_input("sampling_params", f"expected a map; got {brief(given)}")
+    for name, value in (given or {}).items():
+        if value is not None and not (isinstance(value, int | float) and value == fixed.get(name)):
+            only = f"can only be {fixed[name]}" if name in fixed else "cannot be set"
+            raise bad_input("sampling_params", f"{brief(name)} {only} for {model.name}")

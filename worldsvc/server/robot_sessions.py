@@ -27,10 +27,6 @@ class RobotSessions:
         if is_new := session is None:
             session = await self._engine.open(self._model, MODE, {}, session_id=session_id)
         assert session is not None
-        if (session.model.name, session.mode_name) != (self._model.name, MODE):
-            raise bad_input(
-                "session_id", f"{brief(session_id)} is a {session.mode_name} session of {session.model.name}"
-            )
         self._used[session_id] = session
         try:
             return await self._engine.step(session, inputs, inputs.get("prompt", ""))
@@ -51,6 +47,8 @@ class RobotSessions:
     def _find(self, session_id: str | None) -> Session | None:
         """A session that was ended, other than by a reset, is still found once, so that its robot learns of it."""
         named = None if session_id is None else self._engine.sessions.get(session_id)
+        if named is not None and (named.model.name, named.mode_name) != (self._model.name, MODE):
+            raise bad_input("session_id", f"{brief(session_id)} is a {named.mode_name} session of {named.model.name}")
         session = named or self._used.get(session_id)
         return None if session is None or session.was_reset else session
 

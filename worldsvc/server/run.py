@@ -8,8 +8,11 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.jobs.queue import JobQueue
+from worldsvc.engine.state_folder import state_folder
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES
 from worldsvc.protocol.errors import StartupError
 from worldsvc.server.app import create_app
@@ -18,6 +21,7 @@ from worldsvc.settings import Settings
 log = logging.getLogger(__name__)
 
 _GRACE_S = 3
+_SWEEP_EVERY_S = 0.5
 
 
 class _Server(uvicorn.Server):
@@ -37,31 +41,41 @@ class _Server(uvicorn.Server):
 
 async def serve(settings: Settings) -> None:
     """Returns after SIGINT or SIGTERM. The port opens first, so `/healthz` answers while the models load."""
-    engine = Engine(settings)
-    config = uvicorn.Config(
-        create_app(engine),
+    with _listen(settings) as listener, state_folder(settings) as folder:
+        engine = Engine(settings)
+        jobs = JobQueue(engine, folder / "jobs")
+        server = _Server(_configure(create_app(engine, jobs)))
+        supervising = server.supervising = asyncio.create_task(engine.supervisor.run())
+        supervising.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        chores = [asyncio.create_task(chore) for chore in (_announce(engine, listener), jobs.run(), _expire(jobs))]
+        try:
+            await server.serve([listener])
+        finally:
+            for task in (supervising, *chores):
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.gather(*chores, return_exceptions=True)
+            with contextlib.suppress(asyncio.CancelledError):
+                await supervising
+
+
+def _configure(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,  # It would compress frames on the event loop.
-        # A robot's client may not run at all between two requests, and cannot answer a ping then.
-        ws_ping_timeout=None,
+        ws_ping_timeout=None,  # A robot's client may not run at all between two requests, and cannot answer then.
         timeout_graceful_shutdown=_GRACE_S,
     )
-    server = _Server(config)
-    with _listen(settings) as listener:
-        supervising = server.supervising = asyncio.create_task(engine.supervisor.run())
-        supervising.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        announcing = asyncio.create_task(_announce(engine, listener))
-        try:
-            await server.serve([listener])
-        finally:
-            announcing.cancel()
-            if not supervising.cancelling():
-                supervising.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await supervising
+
+
+async def _expire(jobs: JobQueue) -> None:
+    while True:
+        await jobs.expire()
+        await asyncio.sleep(_SWEEP_EVERY_S)
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -1,8 +1,8 @@
 """`/v1/session`: reading requests, and answering each in its session's order."""
 
 import asyncio
-import logging
-from collections.abc import Hashable
+import contextlib
+from collections.abc import AsyncIterator, Hashable
 from importlib.metadata import version
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,11 +12,9 @@ from starlette.websockets import WebSocket
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol import messages
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES, MessageError, pack, unpack_map
-from worldsvc.protocol.errors import Code, ServiceError, brief
+from worldsvc.protocol.errors import Code, ServiceError, as_service_error, brief
 from worldsvc.server.session_requests import SessionRequests
 from worldsvc.server.sockets import Socket
-
-log = logging.getLogger(__name__)
 
 MAX_REQUESTS_IN_FLIGHT = 32  # Beyond these, the socket is not read.
 
@@ -42,9 +40,10 @@ class _Connection:
     """Requests for different sessions run side by side."""
 
     def __init__(self, engine: Engine, socket: Socket) -> None:
-        self._socket, self._requests = socket, SessionRequests(engine, socket)
+        self._engine, self._socket, self._requests = engine, socket, SessionRequests(engine, socket)
         self._room = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
         self._order: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._resets = 0
 
     async def run(self) -> None:
         try:
@@ -63,16 +62,31 @@ class _Connection:
                 raise ServiceError(Code.BAD_MESSAGE, "expected a binary frame with a msgpack map; got a text frame")
             message = unpack_map(data)
             request = messages.read_request(message)
-            async with self._order.setdefault(message.get("session") or object(), asyncio.Lock()):
+            async with self._in_order(request):
                 if (reply := await self._requests.handle(request)) is not None:
                     await self._send(reply, message)
-        except ServiceError as error:
-            await self._send(
-                {"type": "error", **error.as_map()}, error.raw if isinstance(error, MessageError) else message
-            )
-        except Exception:  # A bug in one request must not take the connection's other sessions with it.
-            log.exception("session %s: a request failed", brief(message.get("session")))
-            await self._send({"type": "error", **ServiceError(Code.INTERNAL, "the request failed").as_map()}, message)
+        except Exception as error:
+            refusal = {"type": "error", **as_service_error(error).as_map()}
+            await self._send(refusal, error.raw if isinstance(error, MessageError) else message)
+
+    @contextlib.asynccontextmanager
+    async def _in_order(self, request: messages.AnyRequest) -> AsyncIterator[None]:
+        """A stream's inputs overtake requests that wait for a long step. Piling up, they would block the socket.
+
+        They do not overtake a reset, which would discard them.
+        """
+        if isinstance(request, messages.Open):
+            yield
+            return
+        session = self._engine.sessions.get(request.session)
+        is_reset = isinstance(request, messages.Reset)
+        overtakes = isinstance(request, messages.Input) and session and session.stream and not self._resets
+        self._resets += is_reset
+        try:
+            async with self._order.setdefault((request.session, bool(overtakes)), asyncio.Lock()):
+                yield
+        finally:
+            self._resets -= is_reset
 
     async def _send(self, reply: dict[str, Any], request: dict[str, Any]) -> None:
         kinds = {"request": int, "session": str}

@@ -4,9 +4,10 @@ import { Connection } from "./connection.js";
 import { watchMemory } from "./memory.js";
 import { Play } from "./play.js";
 import { Task } from "./task.js";
+import { Videos } from "./video.js";
 import { byId, showProblem, sleep } from "./view.js";
 
-const PANELS = { play: Play, task: Task };
+const PANELS = { play: Play, task: Task, video: Videos };
 let connection = null;
 let chosen = "play";
 let running = new AbortController();
@@ -21,6 +22,7 @@ function show(name) {
     byId(`${other}-tab`).setAttribute("aria-selected", other === name);
   }
   if (!connection) return;
+  if (name === "video") return new Videos().start(connection.models, running.signal).catch(showProblem);
   const model = connection.models.find(({ family }) => family === "tabletop");
   if (model) return new PANELS[name]().start(connection, model, running.signal).catch(showProblem);
   byId(name).hidden = true;

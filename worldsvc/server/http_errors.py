@@ -1,0 +1,30 @@
+"""Errors over HTTP, in OpenAI's form."""
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+
+from worldsvc.protocol.errors import Code, ServiceError
+
+_STATUS: dict[str, int] = {
+    **dict.fromkeys([Code.BAD_MESSAGE, Code.BAD_INPUT, Code.UNSUPPORTED], 400),
+    **dict.fromkeys([Code.UNKNOWN_MODEL, Code.UNKNOWN_SESSION, Code.UNKNOWN_JOB, Code.NOT_READY], 404),
+    Code.TOO_LARGE: 413,
+    Code.JOB_FAILED: 422,
+    Code.QUEUE_FULL: 429,
+    Code.UNAVAILABLE: 503,
+    Code.STORAGE: 507,
+}
+_RETRY_AFTER_S = 5
+
+
+def error_response(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        status, error = error.status_code, ServiceError("unknown_route", error.detail)
+    else:
+        assert isinstance(error, ServiceError)
+        status = _STATUS.get(error.code, 500)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    body = {"message": error.message, "type": kind, "param": error.field, "code": error.code}
+    # The SDK would otherwise repeat a failed request twice, and a job that has failed would run again each time.
+    headers = {"Retry-After": str(_RETRY_AFTER_S)} if status in (429, 503) else {"x-should-retry": "false"}
+    return JSONResponse({"error": body}, status, headers)

@@ -1,0 +1,73 @@
+"""The OpenAPI document, made from the routes and from the classes that validate their requests."""
+
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.routing import Route
+
+from worldsvc.protocol.videos import VideoParameters
+from worldsvc.server import videos
+
+_QUERIES: dict[Callable[..., Any], type[BaseModel]] = {
+    videos.list_videos: videos.ListQuery,
+    videos.download_video: videos.ContentQuery,
+}
+_TEXT, _INTEGER, _FILE = {"type": "string"}, {"type": "integer"}, {"type": "string", "format": "binary"}
+_JOB = {
+    "type": "object",
+    "required": ["id", "object", "model", "status", "progress", "created_at", "seconds", "size"],
+    "properties": {
+        **dict.fromkeys(["id", "object", "model", "prompt", "seconds", "size"], _TEXT),
+        **dict.fromkeys(["progress", "created_at", "num_frames", "seed"], _INTEGER),
+        **{name: {"type": ["integer", "null"]} for name in ("completed_at", "expires_at")},
+        **{name: {"type": ["object", "null"]} for name in ("error", "performance")},
+        "status": {"enum": ["queued", "in_progress", "completed", "failed"]},
+        "adjustments": {"type": "array", "items": _TEXT},
+    },
+}
+_ERROR_FIELDS = {"message": _TEXT, "type": _TEXT, "code": _TEXT, "param": {"type": ["string", "null"]}}
+_ERROR = {"type": "object", "properties": {"error": {"type": "object", "properties": _ERROR_FIELDS}}}
+_RESULTS: dict[Callable[..., Any], dict[str, Any]] = {
+    videos.create_video: {"application/json": {"schema": _JOB}},
+    videos.retrieve_video: {"application/json": {"schema": _JOB}},
+    videos.create_video_and_wait: {"video/mp4": {}, "application/octet-stream": {}},
+    videos.download_video: {"video/mp4": {}, "image/jpeg": {}, "application/octet-stream": {}},
+}
+
+
+def openapi_document(routes: Iterable[Route]) -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        for method in (route.methods or set()) - {"HEAD"}:
+            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route)
+    return {"openapi": "3.1.0", "info": {"title": "worldsvc", "version": version("worldsvc")}, "paths": paths}
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    endpoint = route.endpoint
+    query = _QUERIES[endpoint].model_json_schema()["properties"] if endpoint in _QUERIES else {}
+    operation: dict[str, Any] = {
+        "operationId": route.name,
+        "summary": endpoint.__doc__,
+        "parameters": [
+            *({"name": name, "in": "path", "required": True, "schema": _TEXT} for name in route.param_convertors),
+            *({"name": name, "in": "query", "schema": schema} for name, schema in query.items()),
+        ],
+        "responses": {
+            "200": {"description": "Done.", "content": _RESULTS.get(endpoint, {"*/*": {}})},
+            "default": {"description": "Refused.", "content": {"application/json": {"schema": _ERROR}}},
+        },
+    }
+    if endpoint in (videos.create_video, videos.create_video_and_wait):
+        by_url = {"type": "object", "properties": {"image_url": _TEXT}}
+        bodies = {"multipart/form-data": _parameters(_FILE), "application/json": _parameters(by_url)}
+        operation["requestBody"] = {"required": True, "content": bodies}
+    return operation
+
+
+def _parameters(image: dict[str, Any]) -> dict[str, Any]:
+    schema = VideoParameters.model_json_schema()
+    schema["properties"]["input_reference"] = image
+    return {"schema": schema}

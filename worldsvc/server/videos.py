@@ -1,0 +1,205 @@
+"""The OpenAI Videos API."""
+
+import asyncio
+import json
+from typing import Any, Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from worldsvc.engine.engine import Engine
+from worldsvc.engine.jobs.intake import prepare_request
+from worldsvc.engine.jobs.queue import JobQueue
+from worldsvc.engine.jobs.store import Job
+from worldsvc.protocol.description import Description
+from worldsvc.protocol.errors import Code, ServiceError, bad_input
+from worldsvc.protocol.parsing import parse_input
+from worldsvc.protocol.videos import VideoParameters
+from worldsvc.server.uploads import read_fields, take_image
+
+_MEDIA_TYPES = {".mp4": "video/mp4", ".npy": "application/octet-stream", ".jpg": "image/jpeg"}
+_POLL = {"openai-poll-after-ms": "250"}
+
+
+class ListQuery(BaseModel):
+    after: str | None = None
+    limit: int = Field(20, ge=1, le=1000)
+    order: Literal["asc", "desc"] = "desc"
+
+
+class ContentQuery(BaseModel):
+    variant: Literal["video", "thumbnail"] = "video"
+    index: int = Field(0, ge=0, description="Which of several outputs.")
+
+
+async def create_video(request: Request) -> Response:
+    """Queue a job."""
+    return JSONResponse(describe_job(await _submit(request, single=False)), headers=_POLL)
+
+
+async def create_video_and_wait(request: Request) -> Response:
+    """Run a job, and answer with the video itself. Hanging up cancels it, and nothing is kept."""
+    jobs: JobQueue = request.app.state.jobs
+    job = await _submit(request, single=True)
+    waits = [asyncio.ensure_future(jobs.wait(job)), asyncio.ensure_future(request.receive())]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        if job.performance is None or job.status != "completed":
+            raise ServiceError(**job.error or {"code": Code.UNKNOWN_JOB, "message": "the job was deleted"})
+    except BaseException:
+        await jobs.delete(job)
+        raise
+    finally:
+        for wait in waits:
+            wait.cancel()
+    stages = {stage["name"]: stage["execution_time_ms"] / 1000 for stage in job.performance["stages"]}
+    headers = {
+        "X-Request-Id": job.id,
+        "X-Model": quote(job.request.model),
+        "X-Seed": str(job.request.seed),
+        "X-Adjustments": json.dumps(job.request.adjustments),
+        "X-Inference-Time-S": f"{job.performance['total_duration_ms'] / 1000:.3f}",
+        "X-Stage-Durations": json.dumps(stages),
+        "X-Peak-Memory-MB": f"{job.performance['peak_memory_mb']:.1f}",
+        "X-Performance": json.dumps(
+            job.performance | {"steps": [round(ms, 1) for ms in job.performance["steps"][:256]]}
+        ),
+    }
+    return _LastDownload(jobs, job, headers)
+
+
+async def retrieve_video(request: Request) -> Response:
+    """A job's status. A failed job is answered with 200 too."""
+    return JSONResponse(describe_job(request.app.state.jobs.find(request.path_params["id"])), headers=_POLL)
+
+
+async def list_videos(request: Request) -> Response:
+    """Jobs, newest first by default."""
+    query, jobs = parse_input(ListQuery, dict(request.query_params)), request.app.state.jobs
+    ordered: list[Job] = list(jobs.jobs.values())[:: 1 if query.order == "asc" else -1]
+    if query.after is not None:
+        # Ids sort by time, so a job that has been deleted since still marks its place.
+        if not query.after.startswith("video_"):
+            raise bad_input("after", "expected the id of a video")
+        ordered = [job for job in ordered if job.id != query.after and (job.id > query.after) == (query.order == "asc")]
+    page = [describe_job(job) for job in ordered[: query.limit]]
+    ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
+    return JSONResponse({"object": "list", "data": page, **ends, "has_more": len(ordered) > len(page)})
+
+
+async def download_video(request: Request) -> Response:
+    """A completed job's video, or its first frame as a JPEG."""
+    jobs: JobQueue = request.app.state.jobs
+    job, query = jobs.find(request.path_params["id"]), parse_input(ContentQuery, dict(request.query_params))
+    if job.error is not None:
+        raise ServiceError(Code.JOB_FAILED, f"the job failed: {job.error['message']}")
+    if not job.finished:
+        raise ServiceError(Code.NOT_READY, f"the video is not ready: it is {job.status.replace('_', ' ')}")
+    if query.index >= job.request.outputs:
+        raise bad_input("index", f"the job has {job.request.outputs} outputs, counted from 0")
+    file = jobs.store.results(job)[query.index] if query.variant == "video" else jobs.store.thumbnail(job, query.index)
+    if not file.is_file():
+        raise ServiceError(Code.UNKNOWN_JOB, "the video's file is gone from the state folder")
+    name = job.id + file.suffix
+    return FileResponse(file, media_type=_MEDIA_TYPES[file.suffix], filename=name, content_disposition_type="inline")
+
+
+async def delete_video(request: Request) -> Response:
+    """Stop a job if it is running, and remove its files."""
+    jobs: JobQueue = request.app.state.jobs
+    job = jobs.find(request.path_params["id"])
+    await jobs.delete(job)
+    return JSONResponse({"id": job.id, "object": "video.deleted", "deleted": True})
+
+
+async def list_models(request: Request) -> Response:
+    """The models, with their modes and their defaults for one-shot video."""
+    engine: Engine = request.app.state.engine
+    return JSONResponse({"object": "list", "data": [_describe_model(engine, each) for each in await engine.models()]})
+
+
+async def retrieve_model(request: Request) -> Response:
+    """One model."""
+    engine: Engine = request.app.state.engine
+    return JSONResponse(_describe_model(engine, await engine.model(request.path_params["id"])))
+
+
+def describe_job(job: Job) -> dict[str, Any]:
+    request, performance = job.request, job.performance
+    return {
+        "id": job.id,
+        "object": "video",
+        "model": request.model,
+        "status": job.status,
+        "progress": job.progress,
+        "created_at": int(job.created_at),
+        "completed_at": job.completed_at and int(job.completed_at),
+        "expires_at": job.expires_at and int(job.expires_at),
+        "prompt": request.prompt,
+        "seconds": f"{request.frames / request.fps:.6g}",
+        "size": f"{request.width}x{request.height}",
+        "remixed_from_video_id": None,
+        "error": job.error,
+        "num_frames": request.frames,
+        "fps": request.fps,
+        "seed": request.seed,
+        "num_outputs_per_prompt": request.outputs,
+        **request.sampling,
+        "adjustments": request.adjustments,
+        "inference_time_s": performance and performance["total_duration_ms"] / 1000,
+        "peak_memory_mb": performance and performance["peak_memory_mb"],
+        "performance": performance,
+    }
+
+
+class _LastDownload(FileResponse):
+    """Deletes its job afterwards, whether or not the client stayed to the end."""
+
+    def __init__(self, jobs: JobQueue, job: Job, headers: dict[str, str]) -> None:
+        (file,) = jobs.store.results(job)
+        super().__init__(file, headers=headers, media_type=_MEDIA_TYPES[file.suffix])
+        self._jobs, self._job = jobs, job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await self._jobs.delete(self._job)
+
+
+async def _submit(request: Request, single: bool) -> Job:
+    engine: Engine = request.app.state.engine
+    jobs: JobQueue = request.app.state.jobs
+    fields = await read_fields(request)
+    image_field, image = await take_image(fields, engine.settings.image_host)
+    asked = parse_input(VideoParameters, fields)
+    if single and asked.num_outputs_per_prompt > 1:
+        raise bad_input("num_outputs_per_prompt", "this route answers with one video; use /v1/videos for several")
+    video, _ = await asyncio.to_thread(prepare_request, asked, await engine.model(asked.model), image, image_field)
+    return jobs.submit(video, image)
+
+
+def _describe_model(engine: Engine, model: Description) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": int(engine.started_at),
+        "owned_by": "worldsvc",
+        **model.model_dump(),
+    }
+
+
+ROUTES = [
+    Route("/v1/videos", create_video, methods=["POST"]),
+    Route("/v1/videos", list_videos),
+    Route("/v1/videos/sync", create_video_and_wait, methods=["POST"]),
+    Route("/v1/videos/{id}", retrieve_video),
+    Route("/v1/videos/{id}", delete_video, methods=["DELETE"]),
+    Route("/v1/videos/{id}/content", download_video),
+    Route("/v1/models", list_models),
+    Route("/v1/models/{id:path}", retrieve_model),
+]
