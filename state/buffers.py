@@ -1,6 +1,7 @@
 """A ring of frames or chunks."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -11,6 +12,13 @@ class LatentBuffer(Generic[T]):
 
     def __init__(self) -> None:
         self._items: deque[T] = deque()
+
+    @classmethod
+    def holding(cls, items: Iterable[T], maxlen: int | None) -> "LatentBuffer[T]":
+        buffer = cls()
+        buffer.allocate(maxlen)
+        buffer._items.extend(items)
+        return buffer
 
     def allocate(self, maxlen: int | None = None) -> None:
         """Start empty, with this bound."""
@@ -37,6 +45,4 @@ class LatentBuffer(Generic[T]):
         return len(self._items)
 
     def __copy__(self) -> "LatentBuffer[T]":
-        twin: LatentBuffer[T] = LatentBuffer()
-        twin._items = self._items.copy()
-        return twin
+        return LatentBuffer.holding(self._items, self.maxlen)

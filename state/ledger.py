@@ -9,77 +9,93 @@ from worldsvc.state.accounting import Span, covered, spans
 from worldsvc.state.session import SessionState
 
 
-@dataclass
-class _Account:
+@dataclass(frozen=True)
+class Holding:
+    """What a session held at one moment."""
+
     spans: set[Span] = field(default_factory=set)
-    nbytes: dict[str, int] = field(default_factory=dict)
+    nbytes: dict[str, int] = field(default_factory=dict)  # By device.
     items: dict[str, int] = field(default_factory=dict)
-    exclusive: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, session: SessionState) -> "Holding":
+        held: set[Span] = set()
+        items: dict[str, int] = {}
+        # What two items share is listed under the first, and marks are last.
+        for name, value in sorted(session.items().items(), key=lambda item: item[0] == "marks"):
+            if new := spans(value) - held:
+                items[name] = sum(covered(new).values())
+                held |= new
+        return cls(held, dict(covered(held)), items)
+
+
+_NOTHING = Holding()
 
 
 class Ledger:
-    """Updated when an operation commits, and readable from another thread while the next one runs.
+    """Updated when an operation commits. `report` may be called from another thread while the next one runs.
 
     Sessions share whole storages or nothing, so between sessions equal spans are the only overlap.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._accounts: dict[str, _Account] = {}
+        self._holdings: dict[str, Holding] = {}
+        self._exclusive: dict[str, Counter[str]] = {}
         self._holders: dict[Span, set[str]] = {}
         self._totals: Counter[str] = Counter()
 
-    def record(self, session_id: str, session: SessionState) -> None:
-        held: set[Span] = set()
-        items: dict[str, int] = {}
-        for name, value in session.items().items():
-            if new := spans(value) - held:  # What two items share is listed under the first.
-                items[name] = sum(covered(new).values())
-                held |= new
+    def total(self, device: str) -> int:
+        return self._totals[device]
+
+    def nbytes(self, session_id: str, device: str) -> int:
+        return self._holdings.get(session_id, _NOTHING).nbytes.get(device, 0)
+
+    def exclusive(self, session_id: str, device: str) -> int:
+        return self._exclusive[session_id][device] if session_id in self._exclusive else 0
+
+    def growth(self, session_id: str, holding: Holding) -> Counter[str]:
+        """By how much each device's total would change if this were recorded."""
+        change = covered(span for span in holding.spans if span not in self._holders)
+        released = self._holdings.get(session_id, _NOTHING).spans - holding.spans
+        change.subtract(covered(span for span in released if len(self._holders[span]) == 1))
+        return change
+
+    def record(self, session_id: str, holding: Holding) -> None:
         with self._lock:
-            account = self._accounts.setdefault(session_id, _Account())
-            for span in account.spans - held:
-                self._release(session_id, span)
-            for span in held - account.spans:
-                self._hold(session_id, span)
-            account.spans, account.items, account.nbytes = held, items, dict(covered(held))
+            before = self._holdings.get(session_id, _NOTHING).spans
+            self._exclusive.setdefault(session_id, Counter())
+            for span in before ^ holding.spans:
+                holders = self._holders.setdefault(span, set())
+                self._credit(holders, span, -1)
+                holders ^= {session_id}
+                self._credit(holders, span, +1)
+                if not holders:
+                    del self._holders[span]
+            self._holdings[session_id] = holding
 
     def forget(self, session_id: str) -> None:
+        self.record(session_id, _NOTHING)
         with self._lock:
-            if session_id in self._accounts:
-                for span in self._accounts[session_id].spans:
-                    self._release(session_id, span)
-                del self._accounts[session_id]
+            del self._holdings[session_id], self._exclusive[session_id]
 
     def report(self) -> tuple[dict[str, int], dict[str, dict[str, Any]]]:
-        """The total for each device, and each session's `nbytes`, `exclusive_nbytes` and `items`."""
+        """The total for each device, and each session's bytes."""
         with self._lock:
-            return dict(+self._totals), {
-                session_id: {
-                    "nbytes": account.nbytes,
-                    "exclusive_nbytes": {device: account.exclusive[device] for device in account.nbytes},
-                    "items": account.items,
-                }
-                for session_id, account in self._accounts.items()
-            }
+            return dict(+self._totals), {name: self._account(name, each) for name, each in self._holdings.items()}
 
-    def _hold(self, session_id: str, span: Span) -> None:
-        holders = self._holders.setdefault(span, set())
-        self._credit(holders, span, -1)
-        holders.add(session_id)
-        self._credit(holders, span, +1)
-
-    def _release(self, session_id: str, span: Span) -> None:
-        holders = self._holders[span]
-        self._credit(holders, span, -1)
-        holders.remove(session_id)
-        self._credit(holders, span, +1)
-        if not holders:
-            del self._holders[span]
+    def _account(self, session_id: str, holding: Holding) -> dict[str, Any]:
+        exclusive = self._exclusive[session_id]
+        return {
+            "nbytes": holding.nbytes,
+            "exclusive_nbytes": {device: exclusive[device] for device in holding.nbytes},
+            "shared_nbytes": {device: nbytes - exclusive[device] for device, nbytes in holding.nbytes.items()},
+            "items": holding.items,
+        }
 
     def _credit(self, holders: set[str], span: Span, sign: int) -> None:
         """Add or take back what a span with these holders contributes."""
         if holders:
             self._totals[span.device] += sign * span.nbytes
         if len(holders) == 1:
-            self._accounts[next(iter(holders))].exclusive[span.device] += sign * span.nbytes
+            self._exclusive[next(iter(holders))][span.device] += sign * span.nbytes

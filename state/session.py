@@ -34,6 +34,15 @@ class SessionState:
         """The bytes of the objects and the attrs, each storage once."""
         return device_bytes((self._objects, self.attrs))
 
+    def copy_items(self) -> dict[str, Any]:
+        """The items as they are now, which later changes to the session will not reach. Tensors are shared."""
+        return _copy_containers(self.items())
+
+    def replace(self, items: dict[str, Any]) -> None:
+        """Take on a copy of `items`, as `items()` gives them."""
+        self._objects = _copy_containers(items)
+        self.attrs = self._objects.pop("attrs", {})
+
     def clear(self) -> None:
         self._objects, self.attrs = {}, {}
 

@@ -1,0 +1,53 @@
+"""Copying tensors between devices and to bytes, without undoing what sessions share.
+
+A stored tensor is never written again, so all its copies are equal for good. Each gets one name, and whoever asks for
+that name on a device is given the copy that is there already.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+
+class Copies:
+    def __init__(self) -> None:
+        self._names = WeakTensorKeyDictionary()
+        self._alive: WeakValueDictionary[tuple[str, torch.device], Tensor] = WeakValueDictionary()
+
+    def name(self, tensor: Tensor) -> str:
+        if tensor not in self._names:
+            self._remember(secrets.token_hex(16), tensor)
+        return str(self._names[tensor])
+
+    def get(self, name: str, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
+        if (tensor := self._alive.get((name, device))) is None:
+            self._remember(name, tensor := make().to(device))
+        return tensor
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return self.get(self.name(tensor), device, lambda: tensor)
+
+    def _remember(self, name: str, tensor: Tensor) -> None:
+        self._names[tensor] = name
+        self._alive[name, tensor.device] = tensor
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_bytes(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def from_bytes(data: bytes, dtype: str, shape: Sequence[int]) -> Tensor:
+    """A tensor in storage of its own. Raises ValueError or RuntimeError if the three do not fit together."""
+    if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):
+        raise ValueError("unknown dtype")
+    flat = torch.empty(len(data), dtype=torch.uint8)
+    flat.numpy().data[:] = data
+    return flat.view(kind).view(tuple(shape))
