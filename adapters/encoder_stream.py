@@ -46,11 +46,7 @@ class EncoderStreamView(SessionView):
         return [frame[:, :, None].clone() for frame in latents.detach()[:, :, -self.vae_encoder_window :].unbind(2)]
 
     def _store(self, frames: list[Tensor]) -> None:
-        ring: LatentBuffer[Tensor] = LatentBuffer()
-        ring.allocate(maxlen=self.vae_encoder_window)
-        for frame in frames:
-            ring.append(frame)
-        self._ring = ring
+        self._ring = LatentBuffer.holding(frames, self.vae_encoder_window)
 
 
 def encoder_cache(view: EncoderStreamView) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """DreamZero's entry point."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -8,7 +9,7 @@ from worldsvc.adapters.dreamzero import prompts
 from worldsvc.adapters.dreamzero.config import read_config
 from worldsvc.adapters.dreamzero.model import DreamZeroModel
 from worldsvc.adapters.dreamzero.options import Options
-from worldsvc.adapters.dreamzero.planning import plan_memory
+from worldsvc.adapters.dreamzero.planning import plan_session, plan_weights
 from worldsvc.adapters.dreamzero.sampler import GUIDANCE, SHIFT
 from worldsvc.adapters.dreamzero.step_cache import STEPS
 from worldsvc.adapters.dreamzero.weights import list_weights, load_networks
@@ -25,7 +26,7 @@ class DreamZeroAdapter(Adapter):
     Options = Options
 
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
-        self._repository = repository
+        super().__init__(repository, options)
         self._options = parse(Options, options, "--option")
         self._config = read_config(repository)
 
@@ -75,7 +76,8 @@ class DreamZeroAdapter(Adapter):
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         tokens = self._config.text_length if prompt is None else len(self._tokenizer()(prompts.positive(prompt)))
-        return plan_memory(self._config, self._options.history == "streaming", dtype, tokens)
+        session = plan_session(self._config, self._options.history == "streaming", dtype, tokens)
+        return replace(session, weights=plan_weights(self._config, dtype))
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> DreamZeroModel:
         weights = list_weights(self._repository, self._config, self._options.base_model)

@@ -1,5 +1,6 @@
 """One call of a DreamZero session."""
 
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,8 +11,9 @@ from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
 from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.adapters.dreamzero.options import Options
+from worldsvc.adapters.dreamzero.planning import plan_session
 from worldsvc.adapters.dreamzero.sampler import SEED, Branch, Sampler
-from worldsvc.adapters.dreamzero.state import EpisodeState
+from worldsvc.adapters.dreamzero.state import WINDOW_ITEMS, EpisodeState
 from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.conditioning import with_mask
 from worldsvc.diffusion.text import PromptTokenizer
@@ -34,12 +36,26 @@ class DreamZeroModel(Model):
         self, networks: Networks, tokenize: PromptTokenizer, config: DreamZeroConfig, options: Options
     ) -> None:
         self.networks, self._tokenize, self._config = networks, tokenize, config
-        self._history = (StreamingHistory if options.history == "streaming" else ReferenceHistory)(networks.vae, config)
+        self._streaming = options.history == "streaming"
+        if not self._streaming:  # A running encoder's cache is too large to be written that often.
+            self.journal_length, self.replays_cheaply = 1, True
+        self._history = (StreamingHistory if self._streaming else ReferenceHistory)(networks.vae, config)
         self.sampler = Sampler(networks, config, options)
         # Sessions with the same prompt share its keys and values, which go when the last of them does.
         self._text_contexts: WeakValueDictionary[tuple[int, ...], Context] = WeakValueDictionary()
         self._negative = self._text_context(tokenize(prompts.NEGATIVE))
         self.constants = self._negative, self.sampler.constants
+
+    def session_bytes(self, mode: str, inputs: Values) -> int:
+        tokens = len(self._tokenize(prompts.positive(inputs.get("prompt", ""))))
+        plan = plan_session(self._config, self._streaming, self.networks.vae.quant_conv.weight.dtype, tokens)
+        return plan.session + (sum(plan.on_request.values()) if inputs.get("return_frames") else 0)
+
+    def durable_form(self, items: dict[str, Any]) -> dict[str, Any] | None:
+        """Nothing of a full window is read again. Until it is full, its calls rebuild the caches from their frames."""
+        if items.get("position", 0) < self._config.window:
+            return None
+        return {name: item for name, item in items.items() if name not in WINDOW_ITEMS}
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
         yield from ()
@@ -53,12 +69,11 @@ class DreamZeroModel(Model):
         starts_window = is_new_prompt or state.position >= self._config.window
 
         step.timing.enter("encode")
-        if is_new_prompt:
-            state.prompt_ids, state.text_context = prompt_ids, self._text_context(prompt_ids)
-            yield
-        else:
+        if not is_new_prompt:
             yield from self._history.push(state, canvases, inputs)
         if starts_window:
+            state.prompt_ids, state.text_context = prompt_ids, self._text_context(prompt_ids)
+            yield
             observed = yield from self._start_window(state, self._history.as_video(canvases[-1:]))
         else:
             observed = yield from self._history.observed(state, canvases)
@@ -105,7 +120,7 @@ class DreamZeroModel(Model):
         state.kv_cache = yield from self.sampler.commit(observed, condition, start, self._branches(state))
 
         step.timing.enter("denoise")
-        prediction = yield from self.sampler.denoise(
+        denoising = self.sampler.denoise(
             observation.normalise_state(inputs, self._config),
             self._condition(state, position, BLOCK),
             position,
@@ -114,14 +129,15 @@ class DreamZeroModel(Model):
             want_video=inputs.get("return_frames", False),
             timing=step.timing,
         )
+        actions, latents = yield from step.sample("prediction", denoising)
         state.position = position + BLOCK
-        outputs: dict[str, object] = {"actions": observation.restore_actions(prediction.actions, inputs, self._config)}
-        if prediction.latents is None:
+        outputs: dict[str, object] = {"actions": observation.restore_actions(actions, inputs, self._config)}
+        if latents is None:
             state.vae_decoder_cache = ()
         else:
             step.timing.enter("decode")
-            outputs["frames"] = Video((yield from self._decode(state, prediction.latents, starts_window)))
-        return outputs, prediction.latents
+            outputs["frames"] = Video((yield from self._decode(state, latents, starts_window)))
+        return outputs, latents
 
     def _text_context(self, ids: tuple[int, ...]) -> Context:
         if (context := self._text_contexts.get(ids)) is None:

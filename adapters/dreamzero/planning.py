@@ -13,7 +13,8 @@ from worldsvc.diffusion.vae import FRAMES_PER_LATENT, cache_elements
 from worldsvc.engine.adapter import MemoryPlan
 
 
-def plan_memory(config: DreamZeroConfig, streaming: bool, dtype: torch.dtype, prompt_tokens: int) -> MemoryPlan:
+def plan_session(config: DreamZeroConfig, streaming: bool, dtype: torch.dtype, prompt_tokens: int) -> MemoryPlan:
+    """Without the weights, which take far longer to count."""
     transformer, size, frame_tokens = config.transformer, dtype.itemsize, config.dit.frame_seqlen
     encoder_cache, decoder_cache = (size * count for count in cache_elements(config.vae, *config.video_size))
     latent = size * config.vae.z_dim * math.prod(config.latent_size)
@@ -38,14 +39,18 @@ def plan_memory(config: DreamZeroConfig, streaming: bool, dtype: torch.dtype, pr
         }
         for position in range(1, config.window, BLOCK)
     ]
-    with torch.device("meta"):
-        networks = Networks(config)
     visible_tokens = config.window * frame_tokens + config.head.action_horizon + 1
     return MemoryPlan(
-        weights={name: parameter_bytes(network, dtype) for name, network in networks.named_children()},
+        weights={},
         items={name: most for name in after_each_call[0] if (most := max(held[name] for held in after_each_call))},
         session=max(sum(held.values()) for held in after_each_call),
         on_request={"vae_decoder_cache": decoder_cache},
         workspace=2 * size * visible_tokens * transformer.dim,
         units={"KV of one frame, one prompt": size * transformer.kv_elements(frame_tokens)},
     )
+
+
+def plan_weights(config: DreamZeroConfig, dtype: torch.dtype) -> dict[str, int]:
+    with torch.device("meta"):
+        networks = Networks(config)
+    return {name: parameter_bytes(network, dtype) for name, network in networks.named_children()}

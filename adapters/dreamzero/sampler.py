@@ -31,12 +31,6 @@ class Branch:
     cache: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True)
-class Prediction:
-    actions: Tensor  # [1, horizon, action_dim], normalised.
-    latents: Tensor | None  # [1, C, 2, h, w], if they were asked for.
-
-
 class Sampler:
     def __init__(self, networks: Networks, config: DreamZeroConfig, options: Options) -> None:
         self._networks, self._transformer, self._config, self._options = networks, networks.transformer, config, options
@@ -75,8 +69,11 @@ class Sampler:
         seed: int,
         want_video: bool,
         timing: Timing,
-    ) -> Slices[Prediction]:
-        """`branches` are the positive prompt's and the negative's."""
+    ) -> Slices[tuple[Tensor, Tensor | None]]:
+        """Normalised actions [1, horizon, action_dim], and latents [1, C, 2, h, w] if they are wanted.
+
+        `branches` are the positive prompt's and the negative's.
+        """
         head, networks = self._config.head, self._networks
         video = UniPC(self._video_sigmas, self.noise(seed, 1, self._config.vae.z_dim, BLOCK, *self._config.latent_size))
         actions = UniPC(SIGMAS, self.noise(seed, 1, head.action_horizon, head.action_dim))
@@ -99,7 +96,7 @@ class Sampler:
             video.step(video_velocity)
             actions.step(action_velocity)
             timing.end_denoising_step()
-        return Prediction(actions.sample, video.sample.to(self._dtype) if want_video else None)
+        return actions.sample, video.sample.to(self._dtype) if want_video else None
 
     def noise(self, seed: int, *shape: int) -> Tensor:
         """Each draw has a new generator, as in the authors' code. The solver then works in float32."""

@@ -19,14 +19,24 @@ class EpisodeState(DreamZeroStateAdapter):
 
     seed: Item[int] = Item()
     prompt_ids: Item[tuple[int, ...]] = Item(tuple)  # Empty before the first call.
-    text_context: Item[Context] = Item()
     camera_frames: Item[dict[str, Tensor]] = Item(dict)  # The newest four views of each camera, on the host.
     pending_frames: Item[tuple[Tensor, ...]] = Item(tuple)  # Canvases that the running encoder has yet to take.
+    position: Item[int] = Item(int)  # The latent frame that the next call denoises.
 
     # These last for one window.
-    position: Item[int] = Item(int)  # The latent frame that the next call denoises.
+    text_context: Item[Context] = Item()
     image_context: Item[Context] = Item()
     condition: Item[Tensor] = Item()  # The anchor and the grey frames after it, encoded as far as has been needed.
     condition_encoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
     kv_cache: Item[tuple[tuple[Tensor, ...], ...]] = Item(tuple)  # The positive prompt's blocks, and the negative's.
     vae_decoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
+
+
+WINDOW_ITEMS = (
+    "text_context",
+    "image_context",
+    "condition",
+    "condition_encoder_cache",
+    "kv_cache",
+    "vae_decoder_cache",
+)

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel
 
 from worldsvc.adapters.tabletop import world
 from worldsvc.adapters.tabletop.config import TabletopConfig
-from worldsvc.adapters.tabletop.model import Networks, TabletopModel
-from worldsvc.adapters.tabletop.network import CACHED_FRAMES, GRID, LATENT_CHANNELS
+from worldsvc.adapters.tabletop.model import Networks, TabletopModel, session_items
+from worldsvc.adapters.tabletop.network import CACHED_FRAMES, GRID
 from worldsvc.diffusion import loading
 from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.text import PromptTokenizer
 from worldsvc.diffusion.transformer import PATCH
-from worldsvc.diffusion.vae import FRAMES_PER_LATENT, cache_elements
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.adapter import Adapter, MemoryPlan
 from worldsvc.protocol.description import PROMPT, RETURN_FRAMES, Description, Field, Mode
@@ -46,11 +45,10 @@ _VIDEO = VideoOffer(size=(world.SIZE, world.SIZE), frames=61, image="optional", 
 
 
 class TabletopAdapter(Adapter):
-    Options = BaseModel
     built_in = Path(__file__).with_name("weights")
 
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
-        self._repository = repository
+        super().__init__(repository, options)
         self._config = parse(TabletopConfig, repository.document("config.json"), "config.json")
 
     @staticmethod
@@ -66,22 +64,13 @@ class TabletopAdapter(Adapter):
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         config, size, frame_tokens = self._config, dtype.itemsize, (GRID // PATCH) ** 2
         prompt_tokens = config.text_length if prompt is None else len(self._tokenizer()(prompt))
-        encoder_cache, decoder_cache = cache_elements(config.vae, world.SIZE, world.SIZE)
-        both = {
-            "kv_cache": size * config.transformer.kv_elements(CACHED_FRAMES * frame_tokens),
-            "vae_encoder_ring": size * CACHED_FRAMES * LATENT_CHANNELS * GRID**2,
-        }
-        play = {"vae_decoder_cache": size * decoder_cache}
-        policy = {
-            "vae_encoder_cache": size * encoder_cache,
-            "text_context": size * config.transformer.kv_elements(prompt_tokens),
-        }
+        play, policy = (session_items(config, mode, size, prompt_tokens) for mode in _MODES)
         with torch.device("meta"):
             networks = Networks(config)
         return MemoryPlan(
             weights={name: loading.parameter_bytes(network, dtype) for name, network in networks.named_children()},
-            items=both | play | policy,
-            session=sum(both.values()) + max(sum(play.values()), sum(policy.values())),
+            items=play | policy,
+            session=max(sum(play.values()), sum(policy.values())),
             on_request={},
             workspace=2 * size * (CACHED_FRAMES + 1) * frame_tokens * config.transformer.dim,
         )
@@ -91,7 +80,7 @@ class TabletopAdapter(Adapter):
         with torch.device("meta"):
             networks = Networks(self._config, workspace)
         loading.load(networks, weights, lambda name, shape: name, device, dtype)
-        return TabletopModel(networks, self._tokenizer())
+        return TabletopModel(networks, self._tokenizer(), self._config)
 
     def _tokenizer(self) -> PromptTokenizer:
         return PromptTokenizer(self._repository.file("tokenizer.json"), self._config.text_length)

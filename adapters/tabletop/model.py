@@ -9,10 +9,18 @@ from worldsvc.adapters.encoder_stream import EncoderStreamView, encoder_cache
 from worldsvc.adapters.tabletop import world
 from worldsvc.adapters.tabletop.config import TabletopConfig
 from worldsvc.adapters.tabletop.env import TabletopEnv
-from worldsvc.adapters.tabletop.network import CACHED_FRAMES, TabletopNetwork, held_still, pusher_position
+from worldsvc.adapters.tabletop.network import (
+    CACHED_FRAMES,
+    GRID,
+    LATENT_CHANNELS,
+    TabletopNetwork,
+    held_still,
+    pusher_position,
+)
 from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.text import PromptTokenizer, TextEncoder
-from worldsvc.diffusion.vae import FRAMES_PER_LATENT, WanVae
+from worldsvc.diffusion.transformer import PATCH
+from worldsvc.diffusion.vae import FRAMES_PER_LATENT, WanVae, cache_elements
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.adapter import Generation, Image, Model, Progress, Step, Timing, Values
 from worldsvc.media.images import fit
@@ -51,12 +59,32 @@ class TabletopState(EncoderStreamView):
         return ring[:, :, -frames:]
 
 
+def session_items(config: TabletopConfig, mode: str, itemsize: int, prompt_tokens: int) -> dict[str, int]:
+    """The most bytes that each item of a session holds."""
+    encoder, decoder = cache_elements(config.vae, world.SIZE, world.SIZE)
+    elements = {
+        "kv_cache": config.transformer.kv_elements(CACHED_FRAMES * (GRID // PATCH) ** 2),
+        "vae_encoder_ring": CACHED_FRAMES * LATENT_CHANNELS * GRID**2,
+    }
+    policy = {"vae_encoder_cache": encoder, "text_context": config.transformer.kv_elements(prompt_tokens)}
+    elements |= {"vae_decoder_cache": decoder} if mode == "play" else policy
+    return {name: itemsize * count for name, count in elements.items()}
+
+
 class TabletopModel(Model):
     networks: Networks
     cpu_threads = 1  # Its operations are too small to share out.
 
-    def __init__(self, networks: Networks, tokenize: PromptTokenizer) -> None:
-        self.networks, self._tokenize = networks, tokenize
+    def __init__(self, networks: Networks, tokenize: PromptTokenizer, config: TabletopConfig) -> None:
+        self.networks, self._tokenize, self._config = networks, tokenize, config
+        self.session_bytes("play", {})  # The first call works out the sizes of the VAE's caches.
+
+    def session_bytes(self, mode: str, inputs: Values) -> int:
+        itemsize, prompt_tokens = (
+            self.networks.network.action_tokens.itemsize,
+            len(self._tokenize(inputs.get("prompt", ""))),
+        )
+        return sum(session_items(self._config, mode, itemsize, prompt_tokens).values())
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
         state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
@@ -114,7 +142,9 @@ class TabletopModel(Model):
             step.timing.enter("encode")
             state.prompt_ids, state.text_context = ids, network.transformer.text_context(self.networks.text(ids))
         step.timing.enter("denoise")
-        actions = yield from network.act(pusher, state.text_context, state.position, state.kv_cache)
+        actions = yield from step.sample(
+            "actions", network.act(pusher, state.text_context, state.position, state.kv_cache)
+        )
         step.timing.end_denoising_step()
         return actions.clamp(-1, 1)
 
@@ -144,7 +174,9 @@ class TabletopModel(Model):
         # The seed and the position decide the noise, so a session has no generator to keep.
         noise = np.random.default_rng([state.seed, state.position]).normal(0, _NOISE, previous.shape)
         network = self.networks.network
-        latent = yield from network.imagine(previous, actions, self._tensor(noise), state.position, state.kv_cache)
+        latent = yield from step.sample(
+            "latent", network.imagine(previous, actions, self._tensor(noise), state.position, state.kv_cache)
+        )
         step.timing.end_denoising_step()
         return latent
 

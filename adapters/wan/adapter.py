@@ -25,7 +25,7 @@ class WanAdapter(Adapter):
     Options = Options
 
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
-        self._repository = repository
+        super().__init__(repository, options)
         self._config = read_config(repository, parse(Options, options, "--option"))
 
     @staticmethod

@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
 import re
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from worldsvc.protocol.errors import StartupError, one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SAMPLES, _SAMPLE_BYTES = 4096, 4096
 MARKERS = ("config.json", "model_index.json")  # Every checkpoint has one of these.
 
 
@@ -20,6 +22,7 @@ class Repository:
 
     def __init__(self, location: str | Path, name: str | None = None) -> None:
         self.location = str(location)
+        self._read: dict[str, Path] = {}
         folder = Path(location).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder is None and not _HUB_ID.fullmatch(self.location):
@@ -48,7 +51,20 @@ class Repository:
     def file(self, name: str) -> Path:
         if (path := self.find(name)) is None:
             raise StartupError(f"{self.location} has no {name}")
+        self._read[name] = path
         return path
+
+    def fingerprint(self) -> str:
+        """Of the weights and the configurations that have been read. Large files are sampled, at even intervals."""
+        digest = hashlib.sha256()
+        for _, path in sorted(self._read.items()):
+            size = path.stat().st_size
+            digest.update(size.to_bytes(8))
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:32]
 
     def settings(self, name: str) -> dict[str, Any]:
         """The top level of a JSON file, which is empty if there is none."""

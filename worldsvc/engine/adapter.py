@@ -13,15 +13,19 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import nn
 
+from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.repository import MARKERS, Repository
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.timing import Timing as Timing
 from worldsvc.media.video import Video
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.parsing import parse
 from worldsvc.protocol.videos import VideoRequest
-from worldsvc.slices import Slices
-from worldsvc.state import SessionStateManager
+from worldsvc.slices import Slices, T
+from worldsvc.state import SessionStateManager, trees
+
+trees.allow_dataclass(Context)
 
 Values: TypeAlias = Mapping[str, Any]
 
@@ -44,6 +48,15 @@ class Step:
     manager: SessionStateManager
     mode: str
     timing: Timing = field(default_factory=Timing)
+    sampled: dict[str, Any] = field(default_factory=dict)
+    replaying: bool = False
+
+    def sample(self, name: str, work: Slices[T]) -> Slices[T]:
+        """Run `work`, whose tensors are journalled. When the step is replayed they are given back in its place."""
+        if not self.replaying:
+            self.sampled[name] = yield from work
+        result: T = self.sampled[name]
+        return result
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,16 @@ class Model:
     networks: nn.Module
     constants: object = ()  # Tensors that were computed once and serve every session.
     cpu_threads: int | None = None  # The most that it gains from.
+    journal_length = 32  # How many changes a journal may hold before a snapshot takes their place.
+    replays_cheaply = False  # Replaying a journal costs less than writing the whole state and reading it back.
+
+    def session_bytes(self, mode: str, inputs: Values) -> int:
+        """The most that a session holds after an operation with these inputs. It is reserved beforehand."""
+        return 0
+
+    def durable_form(self, items: dict[str, Any]) -> dict[str, Any] | None:
+        """The items of a session that a snapshot needs now, or None if a later moment will need far fewer."""
+        return items
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
         """Give a new session its first state."""
@@ -82,14 +105,23 @@ class Model:
         raise NotImplementedError("a model that offers video must generate it")
 
 
+class NoOptions(BaseModel):
+    pass
+
+
 class Adapter(ABC):
     """One checkpoint of a family. Constructing it reads configurations only."""
 
-    Options: type[BaseModel]  # What `--option` may set.
+    Options: type[BaseModel] = NoOptions  # What `--option` may set.
     built_in: Path | None = None  # Weights that ship with the adapter, and are served under its family's name.
 
-    @abstractmethod
-    def __init__(self, repository: Repository, options: Mapping[str, str]) -> None: ...
+    def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
+        self._repository = repository
+        self._given_options = parse(self.Options, options, "--option")
+
+    def fingerprint(self) -> str:
+        """Of the files that have been read, and of the options that differ from their defaults."""
+        return f"{self._repository.fingerprint()}/{self._given_options.model_dump_json(exclude_defaults=True)}"
 
     @staticmethod
     @abstractmethod

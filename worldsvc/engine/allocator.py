@@ -12,10 +12,10 @@ _KEPT_BYTES = 1 << 30
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(blocks_up_to: int = _KEPT_BYTES) -> None:
     if _glibc is not None:
         _glibc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-        _glibc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        _glibc.mallopt(_M_MMAP_THRESHOLD, blocks_up_to)
 
 
 def release_freed_memory() -> None:

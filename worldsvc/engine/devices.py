@@ -62,7 +62,7 @@ def usage(device: torch.device) -> dict[str, int]:
 
 
 def peak(device: torch.device) -> int:
-    """The most that this process has held since it was last idle. On a CPU it keeps what it frees until then."""
+    """The most that this process has held since it was last idle. On a CPU, what it holds now must stand in."""
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _PROCESS.memory_info().rss
 
 

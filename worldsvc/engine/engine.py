@@ -1,34 +1,46 @@
-"""Sessions as the server sees them: which exist, and the operations on them. No torch, and no sockets."""
+"""Sessions as the server sees them: their beginning, their end, and their way to a worker. No torch, and no sockets."""
 
+import asyncio
 import contextlib
+import logging
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 from worldsvc.engine.channel import Message
-from worldsvc.engine.performance import PerformanceLog, performance_record
-from worldsvc.engine.session import Result, Session
+from worldsvc.engine.facts import Facts, session_key
+from worldsvc.engine.metrics import Metrics
+from worldsvc.engine.performance import PerformanceLog
+from worldsvc.engine.registry import Notice, Registry
+from worldsvc.engine.session import Session
 from worldsvc.engine.supervisor import Supervisor
-from worldsvc.engine.worker_process import WorkerGoneError
-from worldsvc.media.payload import as_uint8
+from worldsvc.engine.worker_process import WorkerGoneError, WorkerProcess
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_MOST_FAILURES = 3
 
 
 class Engine:
     """All inputs have been validated. An operation that raises leaves its session as it was."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.started_at = settings, time.time()
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings, self.folder, self.started_at = settings, folder, time.time()
+        self.registry, self.metrics = Registry(settings), Metrics()
         self.performance_log = PerformanceLog(settings.perf_log)
-        self.sessions: dict[str, Session] = {}
-        self.supervisor = Supervisor(settings, self._lose_sessions)
+        self.supervisor = Supervisor(settings, folder, self._adopt_stored, self._on_loss)
+        self._retrying = asyncio.Lock()
+        self.receipts = folder / "receipts"
+        self.receipts.mkdir(mode=0o700, exist_ok=True)
 
     async def models(self) -> list[Description]:
-        """Waits until they are loaded."""
-        return (await self.supervisor.worker()).models
+        """Waits until they have been loaded once, and the stored sessions are known."""
+        return self.supervisor.models or (await self.supervisor.worker()).models
 
     async def model(self, name: str | None) -> Description:
         """The first one, if none is named."""
@@ -39,130 +51,149 @@ class Engine:
         names = ", ".join(model.name for model in models)
         raise ServiceError(Code.UNKNOWN_MODEL, f"there is no model {brief(name)}; the models are {names}", "model")
 
-    def find(self, session_id: str) -> Session:
-        if session_id not in self.sessions:
-            raise ServiceError(Code.UNKNOWN_SESSION, f"there is no session {brief(session_id)}")
-        return self.sessions[session_id]
-
-    async def open(
-        self,
-        model: Description,
-        mode: str,
-        inputs: Mapping[str, Any],
-        seed: int | None = None,
-        prompt: str = "",
-        session_id: str | None = None,
-    ) -> Session:
+    async def open(self, facts: Facts, model: Description, inputs: dict[str, Any]) -> Session:
         """The session is listed at once, and its steps wait until it is open."""
-        if len(self.sessions) >= self.settings.max_sessions:
-            raise ServiceError(Code.TOO_MANY_SESSIONS, f"the server holds its limit of {len(self.sessions)} sessions")
-        session = Session(session_id or secrets.token_hex(12), model, mode, inputs, seed, prompt)
-        self.sessions[session.id] = session
-        try:
-            async with session.turn:
-                await self._start(session, inputs, seed)
-        except BaseException:
-            await self.close(session)
-            raise
+        session = Session(facts, model)
+        async with self._creating(session):
+            await self.change(session, "open", {}, inputs=inputs)
         return session
 
-    async def step(
-        self,
-        session: Session,
-        inputs: Mapping[str, Any],
-        prompt: str | None = None,
-        number: int | None = None,
-        token: str | None = None,
-    ) -> Result:
-        """One step of a client's. With the `number` and `token` of the last one, that one's result is given again."""
-        async with session.turn:
-            session.check_alive()
-            if session.stream is not None:
-                raise ServiceError(Code.STREAMING, "the session is streaming; send it inputs, or stop it first")
-            if session.last is not None and (number, token) == (session.last.index, session.last_token):
-                return session.last
-            if number not in (None, session.steps):
-                raise ServiceError(Code.OUT_OF_ORDER, f"the next step is {session.steps}; got {number}", "step")
-            result = await self.advance(session, inputs, prompt, session.steps)
-            session.last, session.last_token = result, token
-            return result
-
-    async def advance(
-        self, session: Session, inputs: Mapping[str, Any], prompt: str | None, input_number: int | None
-    ) -> Result:
-        """Run a step. The caller holds the session's turn."""
-        prompt = session.prompt if prompt is None else prompt
-        started = time.perf_counter()
-        answer = await self._call(session, "step", inputs={**inputs, "prompt": prompt})
-        outputs, transport = answer["outputs"], None
-        if "frames" in outputs:
-            transport, outputs["frames"] = outputs["frames"]["dtype"], as_uint8(outputs["frames"])
-        frames, total_ms = len(outputs.get("frames", ())), 1000 * (time.perf_counter() - started)
-        name = f"{session.id}/{session.steps}"
-        record = performance_record(name, session.model.name, answer["measured"], total_ms, frames, transport)
-        self.performance_log.add(record)
-        result = Result(
-            index=session.steps,
-            epoch=session.epoch,
-            prompt=prompt,
-            input=input_number,
-            dropped_inputs=session.dropped_inputs,
-            first_frame=session.frames,
-            outputs=outputs,
-            performance=record,
-        )
-        session.prompt, session.last = prompt, None
-        session.steps += 1
-        session.frames += frames
-        session.announce(result)
-        return result
-
-    async def set_prompt(self, session: Session, prompt: str) -> None:
-        """On return, `session.steps` is the first step that uses it."""
-        async with session.turn:
-            session.check_alive()
-            session.prompt = prompt
-
-    async def reset(
-        self, session: Session, inputs: Mapping[str, Any] | None, seed: int | None, prompt: str | None
-    ) -> None:
-        """Start over under the same id. Whatever is not given stays as it was."""
-        async with session.turn:
-            await self._start(
-                session, session.start if inputs is None else inputs, session.seed if seed is None else seed
+    async def fork(self, parent: Session, session_id: str) -> Session:
+        async with parent.turn:
+            identity = {"id": session_id, "created_at": time.time(), "transient": False, "token": None}
+            child = Session(
+                parent.facts.model_copy(update=identity | {"repeatable": False}), parent.model, parent.frames
             )
-            session.prompt = session.prompt if prompt is None else prompt
-            session.epoch, session.steps, session.last = session.epoch + 1, 0, None
+            async with self._creating(child):
+                await self.call(parent, "fork", facts=child.facts.model_dump())
+        return child
 
-    async def close(self, session: Session, reason: str = "was closed") -> None:
-        """A step in progress stops at the end of its slice."""
-        if self.sessions.get(session.id) is session:
-            del self.sessions[session.id]
-        if session.ended is None:
-            session.end(ServiceError(Code.UNKNOWN_SESSION, f"session {brief(session.id)} {reason}"))
-            with contextlib.suppress(WorkerGoneError):  # Then its state has gone too.
-                await (await self.supervisor.worker()).call("close", owner=session.key)
+    async def import_session(self, owner: str, session_id: str, file: Path) -> Session:
+        key, models = session_key(owner, session_id), await self.models()
+        identity = {"id": session_id, "owner": owner, "transient": False}
+        # It holds the id while the worker reads what the session really is.
+        session = Session(Facts(id=session_id, owner=owner, model="", mode="", created_at=time.time()), models[0])
+        if key in self.registry.sessions or key in self.registry.notices:
+            raise ServiceError(Code.SESSION_EXISTS, f"there is a session {brief(session_id)} already", "id")
+        async with self._creating(session):
+            answer = await self.call(session, "import", file=str(file), identity=identity)
+            session.facts = Facts.model_validate(answer["facts"])
+            session.model = await self.model(session.facts.model)
+        return session
 
-    async def _start(self, session: Session, inputs: Mapping[str, Any], seed: int | None) -> None:
-        await self._call(session, "open", inputs=inputs, seed=seed)
-        session.start, session.seed = inputs, seed
+    async def change(self, session: Session, op: str, updates: dict[str, Any], **arguments: Any) -> Message:
+        """Make a change that is stored, with the facts after it. The caller holds the session's turn."""
+        facts = session.facts.model_copy(update={"token": None, **updates, "change": secrets.token_hex(8)})
+        answer = await self.call(session, op, facts=facts.model_dump(), **arguments)
+        session.facts = facts
+        return answer
 
-    async def _call(self, session: Session, op: str, **arguments: Any) -> Message:
+    async def call(self, session: Session, op: str, **arguments: Any) -> Message:
+        """Ask the worker. If it dies, ask the next, which has the session from its journal."""
+        request = {"owner": session.key, "name": session.id, "model": session.model.name, **arguments}
+        try:
+            try:
+                answer = await self._ask(session, op, request)
+            except WorkerGoneError:
+                answer = await self._ask_again(session, op, request)
+        except ServiceError as error:
+            session.failures += error.code == Code.INTERNAL
+            if error.code == Code.INTERNAL and session.failures >= _MOST_FAILURES:
+                problem = f"session {brief(session.id)} has ended, because {session.failures} steps in a row failed"
+                await self.close(session, ServiceError(Code.SESSION_LOST, problem))
+            elif error.code == Code.SESSION_DAMAGED and op != "import":
+                await self.close(session, error)
+            session.check_alive()
+            raise
+        session.failures = 0
+        return answer
+
+    async def close(self, session: Session, why: str | ServiceError = "was closed") -> None:
+        """A step in progress stops at the end of its slice. An error as the reason is kept for the session's id."""
+        error = (
+            ServiceError(Code.UNKNOWN_SESSION, f"session {brief(session.id)} {why}") if isinstance(why, str) else why
+        )
+        session.end(error)
+        if self.registry.remove(session, None if isinstance(why, str) else why):
+            log.log(logging.INFO if isinstance(why, str) else logging.WARNING, "%s", error.message)
+            await self._discard(session.key)
+
+    async def dismiss(self, key: str) -> bool:
+        """Forget why a session cannot go on, and remove what is left of it. Says whether there was such a one."""
+        if (notice := self.registry.notices.pop(key, None)) and notice.stored:
+            await self._discard(key)
+        return notice is not None
+
+    def leave(self, session: Session, user: object) -> None:
+        """A connection that used the session has gone."""
+        session.users.discard(user)
+        if not session.users and not session.ended:
+            session.unused_since = time.monotonic()
+            if worker := self.supervisor.current:
+                worker.tell("disconnect", owner=session.key)
+
+    async def expire(self) -> None:
+        ttl = self.settings.session_ttl
+        while expired := self.registry.expired():
+            problem = f"session {brief(expired[0].id)} expired after {ttl:g} s without a connection"
+            await self.close(expired[0], ServiceError(Code.SESSION_EXPIRED, problem))
+        for key, notice in list(self.registry.notices.items()):
+            if notice.stored and notice.since < time.monotonic() - ttl and self.registry.notices.get(key) is notice:
+                self.registry.notices[key] = Notice(notice.error, notice.facts)
+                await self._discard(key)
+
+    @contextlib.asynccontextmanager
+    async def _creating(self, session: Session) -> AsyncIterator[None]:
+        self.registry.add(session)
+        try:
+            async with session.turn:
+                yield
+        except BaseException:
+            await self.close(session, "could not be opened")
+            raise
+        log.info("session %r opened on %s", session.id, session.model.name)
+
+    async def _ask(self, session: Session, op: str, request: Message) -> Message:
         session.check_alive()
         worker = await self.supervisor.worker()
         session.check_alive()
-        try:
-            return await worker.call(
-                op, owner=session.key, name=session.id, model=session.model.name, mode=session.mode_name, **arguments
-            )
-        except WorkerGoneError as error:
-            session.end(_lost(session))
-            raise _lost(session) from error
+        return await worker.call(op, **request)
 
-    def _lose_sessions(self) -> None:
-        for session in self.sessions.values():
-            session.end(_lost(session))
+    async def _ask_again(self, session: Session, op: str, request: Message) -> Message:
+        """Requests are tried again one at a time, so that one which kills workers takes no other with it."""
+        for _ in range(_MOST_FAILURES - 1):
+            async with self._retrying:
+                with contextlib.suppress(WorkerGoneError):
+                    return await self._ask(session, op, request)
+            if self.supervisor.stopping:
+                raise WorkerGoneError
+        problem = f"session {brief(session.id)} has ended, because its step killed {_MOST_FAILURES} workers"
+        await self.close(session, ServiceError(Code.SESSION_LOST, problem))
+        raise WorkerGoneError
 
+    async def _discard(self, key: str) -> None:
+        (self.receipts / key).unlink(missing_ok=True)
+        while not self.supervisor.stopping:
+            with contextlib.suppress(WorkerGoneError):
+                await (await self.supervisor.worker()).call("close", owner=key)
+                return
 
-def _lost(session: Session) -> ServiceError:
-    return ServiceError(Code.SESSION_LOST, f"session {brief(session.id)} was lost: its worker process stopped")
+    def _adopt_stored(self, worker: WorkerProcess) -> None:
+        models = {model.name: model for model in worker.models}
+        for facts in map(Facts.model_validate, worker.stored["sessions"]):
+            if facts.transient:
+                worker.tell("close", owner=facts.key)
+            else:
+                self.registry.sessions[facts.key] = Session(facts, models[facts.model])
+        for key, entry in worker.stored["unusable"].items():
+            known = entry["facts"] and Facts.model_validate(entry["facts"])
+            self.registry.notices[key] = Notice(ServiceError(**entry["error"]), known, stored=True)
+        for receipt in self.receipts.iterdir():
+            if receipt.name not in self.registry.sessions and receipt.name not in self.registry.notices:
+                receipt.unlink()
+
+    def _on_loss(self) -> None:
+        for session in [] if self.settings.persist else list(self.registry.sessions.values()):
+            lost = ServiceError(Code.SESSION_LOST, f"session {brief(session.id)} was lost: its worker process stopped")
+            session.end(lost)
+            self.registry.remove(session, lost)

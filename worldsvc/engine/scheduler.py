@@ -42,7 +42,18 @@ class Scheduler:
         self._clock = clock
         self._lanes: dict[str, _Lane] = {}
         self._job_credit = 0.0
+        self._slice_started: float | None = None
         self._live_until = -math.inf
+
+    @property
+    def live_tasks(self) -> int:
+        return sum(len(lane.tasks) for name, lane in self._lanes.copy().items() if name != JOBS)
+
+    @property
+    def slice_seconds(self) -> float:
+        """How long the slice in progress has run. For another thread to read."""
+        started = self._slice_started
+        return 0 if started is None else self._clock() - started
 
     def add(self, lane: str, task: Task) -> None:
         level = min((other.seconds for other in self._live().values()), default=0.0)
@@ -67,14 +78,14 @@ class Scheduler:
         is_job = JOBS in self._lanes and (not live or self._job_credit > 0)
         name = JOBS if is_job else min(live, key=lambda each: live[each].seconds)
         lane, started = self._lanes[name], self._clock()
-        task = lane.tasks[0]
+        task, self._slice_started = lane.tasks[0], started
         try:
             with task.timing.running():
                 task.before_slice()
                 next(task.work)
         except StopIteration:
             self._remove(name, task)
-        seconds = self._clock() - started
+        seconds, self._slice_started = self._clock() - started, None
         lane.seconds += seconds
         if not is_job:
             self._live_until = started + seconds + LINGER_S

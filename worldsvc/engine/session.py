@@ -1,14 +1,12 @@
 """The server's record of a session. Its tensors are in a worker."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
-
+from worldsvc.engine.facts import Facts
 from worldsvc.protocol.description import Description, Mode
 from worldsvc.protocol.errors import ServiceError
 
@@ -38,36 +36,25 @@ Listener: TypeAlias = Callable[[Result | ServiceError], None]  # It must not blo
 
 @dataclass(eq=False)
 class Session:
-    id: str
+    facts: Facts
     model: Description
-    mode_name: str
-    start: Mapping[str, Any]  # Kept so that a reset can go back to it.
-    seed: int | None = None
-    prompt: str = ""
-    epoch: int = 0  # How often it has been reset.
-    steps: int = 0
     frames: int = 0
     dropped_inputs: int = 0
-    last: Result | None = None  # Kept so that a repeated step can be answered again.
-    last_token: str | None = None
-    created_at: float = field(default_factory=time.time)
+    failures: int = 0  # In a row.
+    users: set[object] = field(default_factory=set)  # The connections that have used it, and are still there.
+    unused_since: float = field(default_factory=time.monotonic)
     ended: ServiceError | None = None  # Why it cannot go on. Whoever uses it next is told.
     was_reset: bool = False  # A robot asked for its end, so its id may start afresh without a word.
     stream: object | None = None  # What steps it, while it streams.
     listeners: set[Listener] = field(default_factory=set)
-    # The worker's name for it, never reused, so that a late request cannot reach a successor with the same id.
-    key: str = field(default_factory=lambda: secrets.token_hex(8))
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def __post_init__(self) -> None:
+        self.id, self.key = self.facts.id, self.facts.key
 
     @property
     def mode(self) -> Mode:
-        return self.model.modes[self.mode_name]
-
-    @property
-    def server_nbytes(self) -> int:
-        """The arrays that this record keeps: the start inputs, and the last reply."""
-        kept = [*self.start.values(), *(self.last.outputs.values() if self.last else ())]
-        return sum(value.nbytes for value in kept if isinstance(value, np.ndarray))
+        return self.model.modes[self.facts.mode]
 
     def announce(self, event: Result | ServiceError) -> None:
         for listener in list(self.listeners):
@@ -75,7 +62,7 @@ class Session:
 
     def end(self, reason: ServiceError) -> None:
         if self.ended is None:
-            self.ended, self.last, self.start = reason, None, {}
+            self.ended = reason
             self.announce(reason)
 
     def check_alive(self) -> None:

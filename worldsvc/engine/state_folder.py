@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,12 +26,16 @@ def state_folder(settings: Settings) -> Iterator[Path]:
             )
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not any(folder.iterdir()):  # A folder that holds other things is not ours to lock up.
+                folder.chmod(0o700)
             lock = stack.enter_context(open(folder / "lock", "a", opener=private))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise StartupError(f"another server is using the state folder {folder}; see --state-dir") from error
         except OSError as error:
             raise StartupError(f"cannot use the state folder {folder}: {error.strerror}; see --state-dir") from error
+        for leftover in folder.glob("transfer-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
         yield folder
 
 

@@ -5,39 +5,45 @@ import contextlib
 from typing import Any
 
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.facts import Facts
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.session import Session
 from worldsvc.engine.worker_process import WorkerGoneError
 
-_ANSWER_WITHIN_S = 5
-_NOTHING: dict[str, Any] = {"nbytes": {}, "exclusive_nbytes": {}, "items": {}}
+_ANSWER_WITHIN_S = 3
+_NO_REPORT: dict[str, Any] = {"devices": {}, "sessions": {}, "disk": {}, "queued": 0, "moves": {}}
+_NO_BYTES: dict[str, Any] = {"tier": "disk", "nbytes": {}, "exclusive_nbytes": {}, "shared_nbytes": {}, "items": {}}
 
 
 async def collect_stats(engine: Engine, jobs: JobQueue) -> dict[str, Any]:
     """A worker that is loading, dead or silent is listed as not alive, with no bytes."""
-    worker, report = engine.supervisor.current, None
+    worker, report = engine.supervisor.current, _NO_REPORT
     if worker is not None:
         with contextlib.suppress(WorkerGoneError, TimeoutError):
             report = await asyncio.wait_for(worker.call("stats"), _ANSWER_WITHIN_S)
-    totals: dict[str, int] = report["totals"] if report else {}
-    accounts: dict[str, Any] = report["sessions"] if report else {}
-    devices = {}
-    if worker is not None and report is not None:
-        totals = {worker.device: 0, **totals}
-        for device, nbytes in totals.items():
-            own = report["device"] if device == worker.device else {"weights": 0, "workspace": 0}
-            devices[device] = {**own, "session_state": nbytes, "budget": None}
+    totals = {name: device["session_state"] for name, device in report["devices"].items()}
+    live = [
+        _describe(each) | _NO_BYTES | report["sessions"].get(key, {}) for key, each in engine.registry.sessions.items()
+    ]
+    unusable = [
+        _facts(notice.facts) | _NO_BYTES | {"tier": "unusable", "error": notice.error.message}
+        for notice in engine.registry.notices.values()
+        if notice.stored and notice.facts
+    ]
     return {
         "total_nbytes": sum(totals.values()),
         **{f"nbytes:{device}": nbytes for device, nbytes in totals.items()},
-        "devices": devices,
-        "sessions": [_describe(session) | accounts.get(session.key, _NOTHING) for session in engine.sessions.values()],
+        "devices": report["devices"],
+        "disk": report["disk"],
+        "sessions": live + unusable,
         "workers": [
             {
                 "pid": worker and worker.pid,
                 "device": worker.device if worker else engine.settings.device,
-                "alive": report is not None,
+                "alive": report is not _NO_REPORT,
                 "restarts": engine.supervisor.restarts,
+                "queued": report["queued"],
+                "moves": report["moves"],
             }
         ],
         "jobs": [
@@ -48,15 +54,15 @@ async def collect_stats(engine: Engine, jobs: JobQueue) -> dict[str, Any]:
 
 
 def _describe(session: Session) -> dict[str, Any]:
-    return {
-        "id": session.id,
-        "model": session.model.name,
-        "mode": session.mode_name,
-        "tier": "lost" if session.ended else "device",
-        "steps": session.steps,
-        "server_nbytes": session.server_nbytes,
-        "streaming": session.stream is not None,
-        "watchers": len(session.listeners) - (session.stream is not None),
+    streaming = session.stream is not None
+    return _facts(session.facts) | {
+        "connections": len(session.users),
+        "streaming": streaming,
+        "watchers": len(session.listeners) - streaming,
         "dropped_inputs": session.dropped_inputs,
-        "created_at": int(session.created_at),
     }
+
+
+def _facts(facts: Facts) -> dict[str, Any]:
+    named = {"id": facts.id, "owner": facts.owner, "model": facts.model, "mode": facts.mode}
+    return named | {"steps": facts.steps, "marks": len(facts.marks), "created_at": int(facts.created_at)}

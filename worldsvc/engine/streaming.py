@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from worldsvc.engine import actions
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.session import Result, Session
 from worldsvc.protocol.errors import Code, ServiceError
@@ -26,7 +27,7 @@ class _Pushed:
 class Stream:
     """Controls are held until newer ones come. Camera frames are used once, so a policy waits for the next."""
 
-    def __init__(self, engine: Engine, session: Session, fps: float | None) -> None:
+    def __init__(self, engine: Engine, session: Session, fps: float | None, token: str | None) -> None:
         """An `fps` of 0 is as fast as the model can."""
         session.check_alive()
         if session.stream is not None:
@@ -36,6 +37,7 @@ class Stream:
         self._waiting: deque[_Pushed] = deque(maxlen=_MERGED_INPUTS if self._cameras else 1)
         self._held: _Pushed | None = None
         self._pushed, self._stopping = asyncio.Event(), asyncio.Event()
+        self.token = token
         session.stream = self
         session.listeners.add(self._notice_end)
         self._task = asyncio.create_task(self._run())
@@ -43,7 +45,8 @@ class Stream:
     def push(self, number: int, values: dict[str, Any]) -> None:
         if len(self._waiting) == self._waiting.maxlen:
             self._session.dropped_inputs += 1
-        self._waiting.append(_Pushed(number, self._session.epoch, values))
+            self._engine.metrics.drops.labels("inputs").inc()
+        self._waiting.append(_Pushed(number, self._session.facts.epoch, values))
         self._pushed.set()
 
     async def stop(self) -> None:
@@ -81,8 +84,8 @@ class Stream:
             if (pushed := self._take()) is None:
                 return None
             try:
-                return await self._engine.advance(
-                    self._session, pushed.values, pushed.values.get("prompt"), pushed.number
+                return await actions.advance(
+                    self._engine, self._session, pushed.values, pushed.values.get("prompt"), pushed.number
                 )
             except ServiceError as error:  # Listeners are told, and the stream goes on with the next input.
                 if self._session.ended is None:
@@ -91,7 +94,7 @@ class Stream:
 
     def _take(self) -> _Pushed | None:
         """Inputs from before a reset belong to another episode."""
-        epoch = self._session.epoch
+        epoch = self._session.facts.epoch
         fresh = [pushed for pushed in self._waiting if pushed.epoch == epoch]
         self._waiting.clear()
         if self._cameras:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -10,11 +11,13 @@ from worldsvc.diffusion.loading import tensors_of
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine import devices
 from worldsvc.engine.adapter import Adapter
+from worldsvc.engine.budgets import measure_budgets
 from worldsvc.engine.channel import Message
 from worldsvc.engine.jobs.worker_side import WorkerJobs
+from worldsvc.engine.loaded import Loaded
 from worldsvc.engine.scheduler import JOBS, Scheduler, Task
+from worldsvc.engine.sessions.operations import WorkerSessions
 from worldsvc.engine.timing import Timing
-from worldsvc.engine.worker_sessions import WorkerSessions
 from worldsvc.media.reduction import is_out_of_memory
 from worldsvc.protocol.errors import Code, ServiceError, StartupError
 from worldsvc.settings import Settings
@@ -36,24 +39,29 @@ class Worker:
         device: torch.device,
         dtype: torch.dtype,
         settings: Settings,
+        folder: Path,
         reply: Callable[[Message], None],
     ) -> None:
         self.device, self.scheduler, self._reply = device, Scheduler(), reply
         self._workspace, self._threads = Workspace(), torch.get_num_threads()
-        self.descriptions = [adapter.describe() for adapter in adapters]
-        names = [description.name for description in self.descriptions]
+        names = [adapter.describe().name for adapter in adapters]
         if len(set(names)) < len(names):
             raise StartupError(f"two models have the same name: {', '.join(names)}")
-        self._models = {
-            name: each.load(device, dtype, self._workspace) for name, each in zip(names, adapters, strict=True)
+        self.models = {
+            name: Loaded.of(each, device, dtype, self._workspace) for name, each in zip(names, adapters, strict=True)
         }
-        self._weight_bytes = sum(device_bytes([tensors_of(each.networks) for each in self._models.values()]).values())
-        self._constant_bytes = sum(device_bytes([each.constants for each in self._models.values()]).values())
-        self.sessions = WorkerSessions(self._models, settings)
-        self._jobs = WorkerJobs(self._models, device, settings)
+        models = {name: loaded.model for name, loaded in self.models.items()}
+        self._weight_bytes = sum(device_bytes([tensors_of(each.networks) for each in models.values()]).values())
+        self._constant_bytes = sum(device_bytes([each.constants for each in models.values()]).values())
+        budgets = measure_budgets(self.models.values(), device, folder, settings.memory_budget)
+        self.sessions = WorkerSessions(self.models, device, budgets, settings, folder)
+        self._jobs = WorkerJobs(models, device, settings)
 
     def accept(self, request: Message) -> None:
         owner = request["owner"]
+        if request["op"] == "disconnect":
+            self.sessions.disconnect(owner)
+            return
         if request["op"] == "close":
             self.scheduler.cancel(owner, ServiceError(Code.UNKNOWN_SESSION, "the session was closed in mid-step"))
             self.sessions.drop(owner)
@@ -68,19 +76,40 @@ class Worker:
             work = self.sessions.run(request, timing)
         answering = self._answer(request, work, timing)
         next(answering)
-        threads = min(self._models[request["model"]].cpu_threads or self._threads, self._threads)
+        threads = min(self.models[request["model"]].model.cpu_threads or self._threads, self._threads)
         self.scheduler.add(lane, Task(owner, answering, timing, partial(devices.use_threads, threads)))
 
     def stats(self) -> Message:
         """Safe to call from another thread. A step in progress is not in it yet."""
-        totals, sessions = self.sessions.ledger.report()
-        device = {
+        residency, store = self.sessions.residency, self.sessions.store
+        totals, accounts = residency.ledger.report()
+        places = {
+            name: {"weights": 0, "workspace": 0, "session_state": totals.get(name, 0), "budget": budget}
+            for name, budget in residency.budgets.items()
+        }
+        places[str(self.device)] |= {
             "weights": self._weight_bytes,
             "workspace": self._workspace.nbytes + self._constant_bytes,
             "capacity": devices.capacity(self.device),
             **devices.usage(self.device),
         }
-        return {"totals": totals, "sessions": sessions, "device": device}
+        sessions = {
+            key: {
+                **accounts.get(key, {}),
+                "tier": each.tier,
+                "disk_nbytes": store.nbytes_of(key),
+                "kept_nbytes": each.kept_nbytes,
+            }
+            for key, each in residency.residents.copy().items()
+        }
+        disk = {"session_state": store.nbytes, "budget": store.budget}
+        return {
+            "devices": places,
+            "disk": disk,
+            "sessions": sessions,
+            "queued": self.scheduler.live_tasks,
+            "moves": dict(residency.moves),
+        }
 
     def _answer(self, request: Message, work: Slices[Message], timing: Timing) -> Slices[None]:
         try:

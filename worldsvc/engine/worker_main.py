@@ -6,6 +6,7 @@ import queue
 import socket
 import sys
 import threading
+from pathlib import Path
 
 from worldsvc.engine import devices
 from worldsvc.engine.adapter import find_adapters
@@ -29,12 +30,16 @@ class WorkerMain:
         threading.Thread(target=self._listen, daemon=True).start()
         start = self._inbox.get()
         try:
-            worker = self._worker = self._load(Settings.model_validate(start["settings"]))
+            worker = self._worker = self._load(Settings.model_validate(start["settings"]), Path(start["folder"]))
         except StartupError as error:
             self._channel.send({"call": start["call"], "refusal": str(error)})
             return
-        models = [description.model_dump() for description in worker.descriptions]
-        self._channel.send({"call": start["call"], "models": models, "device": str(worker.device)})
+        stored = {
+            "sessions": [resident.facts.model_dump() for resident in worker.sessions.residency.residents.values()],
+            "unusable": worker.sessions.unusable,
+        }
+        models = [loaded.description.model_dump() for loaded in worker.models.values()]
+        self._channel.send({"call": start["call"], "models": models, "device": str(worker.device), "stored": stored})
         while True:
             delay = worker.scheduler.delay()
             try:
@@ -46,12 +51,14 @@ class WorkerMain:
                     devices.rest(worker.device)
                     worker.accept(self._inbox.get())
 
-    def _load(self, settings: Settings) -> Worker:
+    def _load(self, settings: Settings, folder: Path) -> Worker:
         device = devices.choose_device(settings.device)
         dtype = devices.choose_dtype(settings.dtype, device)
         devices.prepare(device, dtype)
         try:
-            return Worker(find_adapters(settings.models, settings.option), device, dtype, settings, self._channel.send)
+            return Worker(
+                find_adapters(settings.models, settings.option), device, dtype, settings, folder, self._channel.send
+            )
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -62,6 +69,8 @@ class WorkerMain:
             for request in self._channel:
                 if request["op"] == "stats" and self._worker is not None:
                     self._channel.send({"call": request["call"], **self._worker.stats()})
+                elif request["op"] == "pulse" and self._worker is not None:
+                    self._channel.send({"call": request["call"], "slice_seconds": self._worker.scheduler.slice_seconds})
                 else:
                     self._inbox.put(request)
         os._exit(0)  # The server is gone, and nobody is left to answer.
@@ -69,4 +78,5 @@ class WorkerMain:
 
 if __name__ == "__main__":
     configure_logging()
+    os.umask(0o077)
     WorkerMain(Channel(*(socket.socket(fileno=int(number)) for number in sys.argv[1:]))).run()

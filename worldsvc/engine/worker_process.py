@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import socket
 import sys
+from pathlib import Path
 from typing import Any, Self
 
 from worldsvc.engine.channel import Message, frame, read_message
@@ -21,6 +22,7 @@ class WorkerGoneError(ServiceError):
 class WorkerProcess:
     device: str
     models: list[Description]
+    stored: Message  # The sessions that it found in the state folder.
 
     def __init__(
         self,
@@ -35,7 +37,7 @@ class WorkerProcess:
         self._listener = asyncio.create_task(self._listen(reader))
 
     @classmethod
-    async def start(cls, settings: Settings) -> Self:
+    async def start(cls, settings: Settings, folder: Path) -> Self:
         """Returns once the models are loaded."""
         (ours, theirs), (segments, their_segments) = socket.socketpair(), socket.socketpair()
         with theirs, their_segments:
@@ -50,7 +52,7 @@ class WorkerProcess:
             )
         worker = cls(process, segments, *await asyncio.open_connection(sock=ours, limit=1 << 22))
         try:
-            await worker._load(settings)
+            await worker._load(settings, folder)
         except BaseException:
             await worker.stop()
             raise
@@ -80,6 +82,11 @@ class WorkerProcess:
             raise ServiceError(**message["error"])
         return message
 
+    def tell(self, op: str, **arguments: Any) -> None:
+        """A request whose answer, if it has one, is not waited for."""
+        if self.alive:
+            self._writer.write(frame({"call": next(self._calls), "op": op, **arguments}))
+
     async def ended(self) -> None:
         await asyncio.shield(self._listener)
 
@@ -91,13 +98,16 @@ class WorkerProcess:
         await self.ended()
         self._segments.close()
 
-    async def _load(self, settings: Settings) -> None:
+    async def _load(self, settings: Settings, folder: Path) -> None:
         try:
-            started = await self.call("start", settings=settings.model_dump(mode="json"))
+            started = await self.call(
+                "start", settings=settings.model_dump(mode="json", exclude={"api_key", "admin_key"}), folder=str(folder)
+            )
         except WorkerGoneError as error:
             raise StartupError(f"the worker exited with status {await self._process.wait()} while loading") from error
         if "refusal" in started:
             raise StartupError(started["refusal"])
+        self.stored = started["stored"]
         self.device, self.models = started["device"], [Description.model_validate(each) for each in started["models"]]
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:

@@ -28,7 +28,7 @@ def pack(message: object) -> bytes:
     return packed
 
 
-def unpack(data: bytes | bytearray | memoryview, max_values: int = MAX_VALUES) -> Any:
+def unpack(data: bytes | bytearray | memoryview, max_values: int = MAX_VALUES, max_depth: int = MAX_DEPTH) -> Any:
     """Arrays come back read-only. Raises `ServiceError`, naming the field where one is at fault."""
     budget = max_values
 
@@ -45,7 +45,7 @@ def unpack(data: bytes | bytearray | memoryview, max_values: int = MAX_VALUES) -
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ServiceError(Code.BAD_MESSAGE, f"the message is not valid msgpack: {one_line(error)}") from error
     try:
-        return _decode(value, "message", 0)
+        return _decode(value, "message", max_depth)
     except ServiceError as error:
         raise MessageError(error, value if isinstance(value, dict) else {}) from None
 
@@ -68,13 +68,13 @@ def encode_value(value: object) -> dict[bytes, object]:
     return {b"__ndarray__": True, b"data": data, b"dtype": value.dtype.str, b"shape": value.shape}
 
 
-def _decode(value: Any, field: str, depth: int) -> Any:
+def _decode(value: Any, field: str, levels_left: int) -> Any:
     if not isinstance(value, dict | list):
         return value
-    if depth > MAX_DEPTH:
-        raise ServiceError(Code.BAD_MESSAGE, f"the message is nested more than {MAX_DEPTH} deep")
+    if levels_left < 0:
+        raise ServiceError(Code.BAD_MESSAGE, "the message is nested too deeply")
     if isinstance(value, list):
-        return [_decode(item, field, depth + 1) for item in value]
+        return [_decode(item, field, levels_left - 1) for item in value]
     entries = {key.decode("latin-1") if isinstance(key, bytes) else key: item for key, item in value.items()}
     if "__ndarray__" in entries:
         return _array(entries, "dtype", field)
@@ -82,7 +82,7 @@ def _decode(value: Any, field: str, depth: int) -> Any:
         return _scalar(entries, field)
     if {"nd", "type", "data"} <= entries.keys():  # The form of the msgpack-numpy package.
         return _array(entries, "type", field) if entries["nd"] else _array(entries | {"shape": []}, "type", field)[()]
-    return {key: _decode(item, key if _is_name(key) else brief(key), depth + 1) for key, item in entries.items()}
+    return {key: _decode(item, key if _is_name(key) else brief(key), levels_left - 1) for key, item in entries.items()}
 
 
 def _is_name(key: str) -> bool:

@@ -12,11 +12,13 @@ MAX_TEXT_CHARACTERS = 16_384
 
 Number = Annotated[int, Field(ge=0, lt=1 << 63)]
 Prompt = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
+MarkName = Annotated[str, Field(max_length=64)]
 FrameFormat = Literal["raw", "jpeg", "h264"]
 
 
 class Request(BaseModel, strict=True, extra="forbid"):
     request: Number | None = None  # Echoed in the reply.
+    token: Annotated[str, Field(max_length=64)] | None = None  # Tells a request that is sent again from a new one.
 
 
 class Open(Request):
@@ -35,7 +37,6 @@ class SessionRequest(Request):
 class Step(SessionRequest):
     type: Literal["step"]
     step: Number
-    token: Annotated[str, Field(max_length=64)] | None = None  # Tells a repeat from another step of that number.
     inputs: dict[str, Any] = {}
     prompt: Prompt | None = None
     format: FrameFormat = "raw"
@@ -50,7 +51,21 @@ class Reset(SessionRequest):
     type: Literal["reset"]
     seed: Number | None = None
     prompt: Prompt | None = None
-    inputs: dict[str, Any] | None = None
+    inputs: dict[str, Any] = {}
+
+
+class Fork(SessionRequest):
+    type: Literal["fork"]
+
+
+class Mark(SessionRequest):
+    type: Literal["mark", "unmark"]
+    mark: MarkName
+
+
+class Rewind(SessionRequest):
+    type: Literal["rewind"]
+    mark: MarkName
 
 
 class Attach(SessionRequest):
@@ -82,7 +97,7 @@ class Stop(SessionRequest):
     type: Literal["stop"]
 
 
-AnyRequest = Open | Step | SetPrompt | Reset | Attach | Close | Watch | Stream | Input | Stop
+AnyRequest = Open | Step | SetPrompt | Reset | Fork | Mark | Rewind | Attach | Close | Watch | Stream | Input | Stop
 _REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(Annotated[AnyRequest, Field(discriminator="type")])
 
 

@@ -1,5 +1,6 @@
 """The Wan VAE as two streams, an encoder and a decoder, whose caches belong to the caller."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -156,6 +157,7 @@ class WanVae(nn.Module):
         return video.reshape(batch, 3, frames, rows * size, columns * size)
 
 
+@functools.cache
 def cache_elements(config: VaeConfig, height: int, width: int) -> tuple[int, int]:
     """How many numbers the encoder's and the decoder's cache hold, for video of this size."""
     with torch.device("meta"), torch.no_grad():

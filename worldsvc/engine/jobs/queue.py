@@ -35,15 +35,20 @@ class JobQueue:
     def unfinished(self) -> list[Job]:
         return [job for job in self.jobs.values() if not job.finished]
 
-    def find(self, job_id: str) -> Job:
-        if job_id not in self.jobs:
+    def find(self, owner: str, job_id: str) -> Job:
+        if job_id not in self.jobs or self.jobs[job_id].owner != owner:
             raise ServiceError(Code.UNKNOWN_JOB, f"there is no video {brief(job_id)}; it may have expired")
         return self.jobs[job_id]
 
-    def submit(self, request: VideoRequest, image: bytes | None) -> Job:
+    def submit(self, owner: str, request: VideoRequest, image: bytes | None) -> Job:
         if len(self.unfinished()) >= self._settings.max_jobs:
             raise ServiceError(Code.QUEUE_FULL, f"{self._settings.max_jobs} jobs are waiting already; try again later")
-        job = Job(id=f"video_{time.time_ns():016x}{secrets.token_hex(8)}", request=request, created_at=time.time())
+        job = Job(
+            id=f"video_{time.time_ns():016x}{secrets.token_hex(8)}",
+            owner=owner,
+            request=request,
+            created_at=time.time(),
+        )
         try:
             self.store.create(job, image)
         except OSError as error:
@@ -113,6 +118,7 @@ class JobQueue:
         )
         job.performance = await rendering.run(await self._engine.supervisor.worker(), self.store.results(job))
         self._engine.performance_log.add(job.performance)
+        self._engine.metrics.observe("job", job.performance)
         for index, thumbnail in enumerate(rendering.thumbnails):
             self.store.thumbnail(job, index).write_bytes(thumbnail)
 

@@ -23,7 +23,7 @@ class Rendering:
         self, name: str, request: VideoRequest, image: Frames | None, on_progress: Callable[[float], None]
     ) -> None:
         self._name, self._request, self._image, self._on_progress = name, request, image, on_progress
-        self._key = secrets.token_hex(8)
+        self._key = f"job-{secrets.token_hex(8)}"
         self._measured: dict[str, Any] = {}
         self._peak_bytes, self._write_ms = 0, 0.0
         self._transport: str | None = None
@@ -57,7 +57,7 @@ class Rendering:
         writing: asyncio.Future[None] | None = None
         try:
             while (report := await worker.call("generate", **job, **start)).keys() & {"frames", "progress"}:
-                start, self._peak_bytes = {}, max(self._peak_bytes, report["measured"]["peak_bytes"])
+                start = {}
                 if "progress" in report:
                     self._on_progress((output + report["progress"]) / request.outputs)
                     continue
@@ -66,7 +66,7 @@ class Rendering:
                 # The worker decodes the next chunk while this one is encoded.
                 writing = asyncio.ensure_future(asyncio.to_thread(self._write, write, report["frames"], written))
                 written += len(report["frames"]["data"])
-            self._measured = report["measured"]
+            self._measured, self._peak_bytes = report["measured"], report["peak_bytes"]
         finally:
             if writing is not None:  # The file must not be closed under the thread.
                 await asyncio.shield(writing)

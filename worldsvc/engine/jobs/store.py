@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 class Job(BaseModel):
     version: Literal[1] = 1
     id: str
+    owner: str = ""
     request: VideoRequest
     status: Literal["queued", "in_progress", "completed", "failed"] = "queued"
     progress: int = 0

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import torch
 
-from worldsvc.engine import devices, limits
+from worldsvc.engine import allocator, devices, limits
 from worldsvc.engine.adapter import Generation, Model, Progress
 from worldsvc.engine.channel import Message
 from worldsvc.engine.timing import Timing
@@ -18,12 +18,16 @@ from worldsvc.protocol.videos import VideoRequest
 from worldsvc.settings import Settings
 from worldsvc.slices import Slices
 
+# While a job runs, larger blocks go back to the kernel at once. The holes that they leave would add up over a clip.
+_LARGE_BLOCK_BYTES = 8 << 20
+
 
 class WorkerJobs:
     def __init__(self, models: Mapping[str, Model], device: torch.device, settings: Settings) -> None:
         self._models, self._device, self._settings = models, device, settings
         self._running: dict[str, Generation] = {}
         self._timings: dict[str, Timing] = defaultdict(Timing)
+        self._peaks: dict[str, int] = defaultdict(int)
 
     def timing(self, key: str) -> Timing:
         return self._timings[key]
@@ -34,10 +38,12 @@ class WorkerJobs:
         if "video" in request:
             if self._device.type == "cpu":
                 limits.cap_allocations()
+                allocator.keep_freed_memory(blocks_up_to=_LARGE_BLOCK_BYTES)
             video = VideoRequest.model_validate(request["video"])
             self._running[key] = self._models[video.model].generate(video, request["image"], request["output"], timing)
         for report in self._running[key]:
             devices.wait(self._device)  # Or the host would queue seconds of work ahead of the next live step.
+            self._peaks[key] = max(self._peaks[key], devices.peak(self._device))
             if report is None:
                 yield
             elif isinstance(report, Progress):
@@ -46,11 +52,13 @@ class WorkerJobs:
                 with timing.aside("transfer"):
                     reduce = self._settings.device_reduction and not request["as_float"]
                     return {"frames": as_payload(prepare_for_transport(report, reduce))}
-        return {}
+        return {"peak_bytes": self._peaks[key]}
 
     def drop(self, key: str) -> None:
         self._timings.pop(key, None)
+        self._peaks.pop(key, None)
         if generation := self._running.pop(key, None):
             generation.close()
-            if not self._running:
+            if self._device.type == "cpu" and not self._running:
                 limits.lift_cap()
+                allocator.keep_freed_memory()

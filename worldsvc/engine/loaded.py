@@ -1,0 +1,40 @@
+"""A model that is ready to serve."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from worldsvc.diffusion.workspace import Workspace
+from worldsvc.engine.adapter import Adapter, Model, Step, Values
+from worldsvc.protocol.description import Description, Field
+from worldsvc.slices import finish
+from worldsvc.state import SessionStateManager
+
+
+@dataclass(frozen=True)
+class Loaded:
+    description: Description
+    model: Model
+    fingerprint: str  # Equal wherever a stored session would go on with the same numbers.
+
+    @classmethod
+    def of(cls, adapter: Adapter, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> "Loaded":
+        model = adapter.load(device, dtype, workspace)
+        return cls(adapter.describe(), model, f"{adapter.fingerprint()}/{dtype}")
+
+    def warm_up(self) -> None:
+        """One step in each mode, so that no client pays for the first, and the memory of a step can be measured."""
+        for name, mode in self.description.modes.items():
+            step = Step("warm-up", SessionStateManager(), name)
+            finish(self.model.open(step, _blank(mode.start), 0))
+            finish(self.model.step(step, _blank(mode.inputs)))
+
+
+def _blank(fields: dict[str, Field]) -> Values:
+    blank: dict[str, object] = {}
+    for name, field in fields.items():
+        if field.kind in ("frames", "image", "array"):
+            shape = (1, *field.shape) if field.kind == "frames" else field.shape
+            blank[name] = np.zeros(shape, np.float64 if field.kind == "array" else np.uint8)
+    return blank

@@ -1,0 +1,1 @@
+"""A worker's sessions: their operations, where they reside, and their files."""

@@ -1,0 +1,161 @@
+"""Keeping session state within its budgets, by moving idle sessions to the host and to disk."""
+
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from worldsvc.engine.facts import Facts
+from worldsvc.engine.loaded import Loaded
+from worldsvc.engine.sessions.records import Snapshot
+from worldsvc.engine.sessions.store import SessionStore
+from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.slices import Slices
+from worldsvc.state import SessionState, SessionStateManager, trees
+from worldsvc.state.copies import Copies
+from worldsvc.state.ledger import Holding, Ledger
+
+log = logging.getLogger(__name__)
+
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Parked:
+    """State that has been taken apart. Each tensor is paired with whether it belongs on the device."""
+
+    tree: Any
+    tensors: list[tuple[Tensor, bool]]
+
+    @classmethod
+    def of(cls, items: dict[str, Any], device: torch.device) -> "Parked":
+        tree, tensors = trees.flatten(items)
+        return cls(tree, [(tensor, tensor.device == device) for tensor in tensors])
+
+
+@dataclass(eq=False)
+class Resident:
+    """The worker's record of a session. On disk it has nothing but its facts."""
+
+    facts: Facts
+    loaded: Loaded
+    tier: Literal["device", "host", "disk"] = "disk"
+    start: dict[str, Any] = field(default_factory=dict)
+    reply: dict[str, Any] | None = None
+    forked: bool = False
+    connected: bool = False
+    used_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def kept_nbytes(self) -> int:
+        """Of the start inputs and the last reply, which are on the host."""
+        values = [*self.start.values(), *(self.reply or {}).values()]
+        return sum(getattr(value.get("data") if isinstance(value, dict) else value, "nbytes", 0) for value in values)
+
+    def snapshot(self, tree: Any = None) -> Snapshot:
+        return Snapshot(
+            facts=self.facts, fingerprint=self.loaded.fingerprint, start=self.start, reply=self.reply, tree=tree
+        )
+
+
+class Residency:
+    def __init__(
+        self, device: torch.device, budgets: dict[str, int], store: SessionStore, names: Copies, persists: bool
+    ) -> None:
+        self.device, self.budgets, self._store, self._copies, self._persists = device, budgets, store, names, persists
+        self.manager, self.ledger = SessionStateManager(), Ledger()
+        self.residents: dict[str, Resident] = {}
+        self.reserved: dict[str, int] = {}  # By running operation. Its session cannot move.
+        self.moves: Counter[str] = Counter()
+
+    def reserve(self, key: str, needed: int) -> Slices[None]:
+        """Make room for `needed` more bytes on the device. If running operations are in the way, wait for them."""
+        name = str(self.device)
+        self.reserved.pop(key, None)
+        while not self._clear(name, needed, {key}):
+            if not self.reserved or needed > self.budgets[name]:
+                raise self._refusal(name, needed)
+            yield
+        self.reserved[key] = needed
+
+    def admit(self, key: str) -> Holding:
+        """Make room for what a session really holds now, whatever was reserved for it."""
+        holding = Holding.of(self.manager.get_or_create_session(key))
+        self.reserved[key] = 0
+        for name in sorted(self.budgets, key=lambda each: each == "cpu"):  # Clearing a device fills the host.
+            while (needed := self.ledger.growth(key, holding)[name]) > max(self._free(name), 0):
+                if not self._clear(name, needed, {key}):
+                    raise self._refusal(name, needed)
+        return holding
+
+    def unpark(self, key: str) -> None:
+        session = self.manager.get_or_create_session(key)
+        parked: Parked = session.get("parked")
+        tensors = [self._copies.move(tensor, self.device if home else HOST) for tensor, home in parked.tensors]
+        session.replace(trees.unflatten(parked.tree, tensors))
+
+    def unload(self, resident: Resident) -> None:
+        """Let go of all but the facts."""
+        self.manager.drop_session(resident.facts.key)
+        self.ledger.forget(resident.facts.key)
+        resident.tier, resident.start, resident.reply = "disk", {}, None
+
+    def save(self, resident: Resident, items: dict[str, Any] | None = None) -> None:
+        """Write a snapshot: of `items`, or else of the whole state."""
+        session = self.manager.get_or_create_session(resident.facts.key)
+        parked = session.get("parked") or Parked.of(session.items() if items is None else items, self.device)
+        self._store.write(resident.snapshot(parked.tree), tensors=parked.tensors)
+
+    def _free(self, name: str) -> int:
+        return self.budgets[name] - self.ledger.total(name) - (name == str(self.device)) * sum(self.reserved.values())
+
+    def _clear(self, name: str, needed: int, spared: set[str]) -> bool:
+        """Move sessions off a device until `needed` bytes are free: disconnected ones first, longest idle first."""
+        if needed <= max(self._free(name), 0) or needed > self.budgets[name]:
+            return needed <= self.budgets[name]
+        idle = [each for key, each in self.residents.items() if key not in spared and key not in self.reserved]
+        for resident in sorted(idle, key=lambda each: (each.connected, each.used_at)):
+            if self.ledger.nbytes(resident.facts.key, name):
+                self._evict(resident, to_host=name != "cpu", spared=spared)
+            if needed <= self._free(name):
+                return True
+        return False
+
+    def _evict(self, resident: Resident, to_host: bool, spared: set[str]) -> None:
+        key = resident.facts.key
+        session = self.manager.get_or_create_session(key)
+        if to_host and self._clear("cpu", self.ledger.nbytes(key, str(self.device)), spared | {key}):
+            self._park(session)
+            self.ledger.record(key, Holding.of(session))
+            resident.tier = "host"
+        elif self._spill(resident):
+            self.unload(resident)
+        else:
+            return
+        self.moves[resident.tier] += 1
+        log.debug("session %r moved to the %s", resident.facts.id, resident.tier)
+
+    def _park(self, session: SessionState) -> None:
+        parked = Parked.of(session.items(), self.device)
+        on_host = [(self._copies.move(tensor, HOST), home) for tensor, home in parked.tensors]
+        session.replace({"parked": Parked(parked.tree, on_host)})
+
+    def _spill(self, resident: Resident) -> bool:
+        """Make sure that the disk can give the session back. Its journal can, but not with what it shares."""
+        if self._persists and resident.loaded.model.replays_cheaply and not resident.forked:
+            return True
+        try:
+            self.save(resident)
+        except ServiceError as error:
+            log.warning("session %r: %s", resident.facts.id, error)
+            return self._persists
+        return True
+
+    def _refusal(self, name: str, needed: int) -> ServiceError:
+        free = max(self._free(name), 0)
+        problem = f"the session needs {needed} more bytes on {name}, and {free} of {self.budgets[name]} are free"
+        return ServiceError(Code.OVER_BUDGET, f"{problem}; no other session can move (see --memory-budget)")
