@@ -28,6 +28,7 @@ Reduction = Annotated[
     bool | None, typer.Option(help="Turn frames into uint8 before they leave the device.  [default: on]")
 ]
 PerfLog = Annotated[Path | None, typer.Option(help="Append performance records to this file, as JSON lines.")]
+AdminKey = Annotated[str | None, typer.Option(help="The key for /stats, /metrics and administration.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML file with a key for each flag.")]
 
 
@@ -47,8 +48,30 @@ def serve(
     ] = None,
     max_sessions: Annotated[int | None, typer.Option(help="More are refused.  [default: 4096]")] = None,
     state_dir: Annotated[
-        Path | None, typer.Option(help="Where jobs are kept.  [default: ~/.local/state/worldsvc/PORT]")
+        Path | None, typer.Option(help="For sessions and jobs.  [default: ~/.local/state/worldsvc/PORT]")
     ] = None,
+    persist: Annotated[
+        bool | None, typer.Option(help="Keep sessions across crashes and restarts.  [default: on]")
+    ] = None,
+    memory_budget: Annotated[
+        list[str] | None, typer.Option(metavar="DEVICE=SIZE", help="For session state: cpu, cuda:N or disk.")
+    ] = None,
+    session_ttl: Annotated[
+        float | None, typer.Option(help="Seconds until a disconnected session ends.  [default: 3600]")
+    ] = None,
+    hang_timeout: Annotated[
+        float | None, typer.Option(help="Seconds until a stuck worker is replaced.  [default: 120]")
+    ] = None,
+    api_key: Annotated[list[str] | None, typer.Option(help="A key that clients must send; may be repeated.")] = None,
+    admin_key: AdminKey = None,
+    allow_unauthenticated: Annotated[
+        bool | None, typer.Option("--allow-unauthenticated", help="Listen beyond loopback with no key.")
+    ] = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(help="An origin whose pages may connect.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS and WSS with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its private key, if that is in another file.")] = None,
+    max_sessions_per_key: Annotated[int | None, typer.Option(help="[default: 1024]")] = None,
+    max_connections: Annotated[int | None, typer.Option(help="[default: 4096]")] = None,
     max_jobs: Annotated[int | None, typer.Option(help="Unfinished jobs; more get 429.  [default: 32]")] = None,
     job_ttl: Annotated[float | None, typer.Option(help="Seconds for which results are kept.  [default: 86400]")] = None,
     image_host: Annotated[
@@ -139,6 +162,7 @@ def stats(
     url: Annotated[str | None, typer.Option(help="The server's address, if not that of --host and --port.")] = None,
     host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(help="[default: 8000]")] = None,
+    admin_key: AdminKey = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print /stats as it is.")] = False,
     config: Config = None,
@@ -147,8 +171,13 @@ def stats(
     from worldsvc.commands.stats import print_stats
     from worldsvc.settings import read_settings
 
-    settings = read_settings({"host": host, "port": port}, config)
-    print_stats(url or f"http://{settings.host}:{settings.port}", watch, as_json)
+    settings = read_settings({"host": host, "port": port, "admin_key": admin_key}, config)
+    print_stats(
+        url or f"{'https' if settings.tls_cert else 'http'}://{settings.host}:{settings.port}",
+        settings.admin_key,
+        watch,
+        as_json,
+    )
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.protocol.parsing import parse
+from worldsvc.protocol.sizes import parse_bytes
 
 _PREFIX = "WORLDSVC_"
 
@@ -33,6 +34,19 @@ def _pairs(value: object) -> object:
     return {key.strip(): text.strip() for key, _, text in pairs}
 
 
+def _sizes(value: object) -> object:
+    pairs = _pairs(value)
+    return {device: parse_bytes(size) for device, size in pairs.items()} if isinstance(pairs, dict) else pairs
+
+
+def _keys(value: object) -> object:
+    """A key may hold quotes, so only spaces part several."""
+    return value.split() if isinstance(value, str) else value
+
+
+_Key = Annotated[str, Field(pattern=r"^\S+$")]
+
+
 class Settings(BaseModel, frozen=True, extra="forbid"):
     models: Annotated[list[str], BeforeValidator(_words)] = ["tabletop"]
     host: str = "127.0.0.1"
@@ -43,6 +57,18 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     robot_reply: Literal["array", "map"] = "array"
     max_sessions: int = Field(4096, ge=1)
     state_dir: Path | None = None
+    max_sessions_per_key: int = Field(1024, ge=1)
+    max_connections: int = Field(4096, ge=1)
+    memory_budget: Annotated[dict[str, int], BeforeValidator(_sizes)] = {}
+    persist: bool = True
+    session_ttl: float = Field(3600, gt=0, allow_inf_nan=False)
+    hang_timeout: float = Field(120, gt=0, allow_inf_nan=False)
+    api_key: Annotated[list[_Key], BeforeValidator(_keys)] = Field([], repr=False)
+    admin_key: _Key | None = Field(None, repr=False)
+    allow_unauthenticated: bool = False
+    allow_origin: Annotated[list[str], BeforeValidator(_words)] = []
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     max_jobs: int = Field(32, ge=1)
     job_ttl: float = Field(86400, gt=0, allow_inf_nan=False)
     image_host: Annotated[list[str], BeforeValidator(_words)] = []
@@ -58,7 +84,11 @@ def read_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     layers = {str(config): _read_toml(config), f"a {_PREFIX}* variable": variables, "the command line": flags}
     merged: dict[str, Any] = {}
     for origin, layer in layers.items():
-        given = {name: value for name, value in layer.items() if value not in (None, [], (), "")}
+        given = {
+            name: value
+            for name, value in layer.items()
+            if value not in (None, [], ()) and (value != "" or name.endswith("_key"))
+        }
         for name, value in parse(Settings, given, origin).model_dump(exclude_unset=True).items():
             merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
     return Settings.model_validate(merged)

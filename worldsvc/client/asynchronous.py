@@ -1,28 +1,37 @@
 """The asyncio client."""
 
 import asyncio
+import io
 import itertools
+import json
 import secrets
 from collections import deque
+from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote, urlencode
 
 from worldsvc.client.chunk import Chunk
 from worldsvc.client.connection import Connection, Message, Position
+from worldsvc.client.files import download, transfer
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.protocol.messages import FrameFormat
 
 _BACKLOG = 8
+_FINAL = (None, Code.SESSION_LOST, Code.SESSION_DAMAGED, Code.SESSION_EXPIRED, Code.MODEL_MISMATCH)
 
 
 class AsyncClient:
-    """Use it with `async with`. A refusal raises `ServiceError`, and a lost socket `ConnectionError`."""
+    """Use it with `async with`. A refusal raises `ServiceError`, and a socket that
+    cannot be opened again within `reconnect_for` seconds `ConnectionError`.
+    """
 
-    def __init__(self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None) -> None:
-        self._url, self._api_key = url, api_key
-        self._opened: Connection | None = None
+    def __init__(
+        self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None, reconnect_for: float = 120
+    ) -> None:
+        self._connection = Connection(url, api_key, reconnect_for)
 
     async def __aenter__(self) -> Self:
-        self._opened = await Connection.open(self._url, self._api_key)
+        await self._connection.open()
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -51,11 +60,14 @@ class AsyncClient:
         """Take up an open session where it is now."""
         return AsyncSession(self._connection, await self._connection.request("attach", session=session_id), format)
 
-    @property
-    def _connection(self) -> Connection:
-        if self._opened is None:
-            raise RuntimeError("use AsyncClient with `async with`")
-        return self._opened
+    async def import_session(
+        self, file: str | Path, session_id: str | None = None, *, format: FrameFormat = "raw"
+    ) -> "AsyncSession":
+        """Open a session from a file that `export` wrote, under a new id unless one is given."""
+        answer, query = io.BytesIO(), "" if session_id is None else f"?{urlencode({'id': session_id})}"
+        url = self._connection.http_url(f"/v1/sessions/import{query}")
+        await asyncio.to_thread(transfer, url, self._connection.headers, Path(file), answer)
+        return await self.attach(json.loads(answer.getvalue())["session"], format=format)
 
 
 class AsyncSession:
@@ -73,7 +85,7 @@ class AsyncSession:
         """One chunk from one input. A `prompt` stays in force for later steps."""
         async with self._position.turn:
             fields = {"session": self.id, "inputs": inputs, "prompt": prompt, "format": self._form}
-            message = await self._step(token=secrets.token_hex(8), **fields)
+            message = await self._step(**fields)
             self._position.next_step = message["index"] + 1
         return Chunk.from_message(message)
 
@@ -83,7 +95,33 @@ class AsyncSession:
 
     async def reset(self, *, prompt: str | None = None, seed: int | None = None, **inputs: Any) -> None:
         """Start over. The start inputs, the prompt and the seed stay as they were unless they are given."""
-        await self._request("reset", prompt=prompt, seed=seed, inputs=inputs or None)
+        self._forget_controls()
+        await self._request("reset", prompt=prompt, seed=seed, inputs=inputs)
+
+    async def fork(self) -> "AsyncSession":
+        """A twin that shares all of this session's memory, and goes its own way from here."""
+        async with self._position.turn:
+            return AsyncSession(self._connection, await self._connection.request("fork", session=self.id), self._form)
+
+    async def mark(self, name: str | None = None) -> str:
+        """Remember the present, and return the mark's name. Using a name again moves that mark."""
+        name = secrets.token_hex(4) if name is None else name
+        await self._request("mark", mark=name)
+        return name
+
+    async def unmark(self, name: str) -> None:
+        """Free what only this mark keeps."""
+        await self._request("unmark", mark=name)
+
+    async def rewind(self, name: str) -> None:
+        """Go back to a mark. The next chunk has the index that followed it."""
+        self._forget_controls()
+        await self._request("rewind", mark=name)
+
+    async def export(self, file: str | Path) -> None:
+        """Write the session to a file, for `import_session` on any server with the same model."""
+        url = self._connection.http_url(f"/v1/sessions/{quote(self.id, safe='')}/export")
+        await asyncio.to_thread(download, url, self._connection.headers, Path(file))
 
     async def stream(self, fps: float | None = None) -> "AsyncStream":
         """Let the server step the session from the newest pushed inputs: at `fps`, or with 0 as fast as it can."""
@@ -109,6 +147,9 @@ class AsyncSession:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
+
+    def _forget_controls(self) -> None:
+        self._connection.resumptions.get(self.id, {}).pop("input", None)
 
     async def _step(self, **fields: Any) -> Message:
         try:
@@ -140,11 +181,18 @@ class AsyncStream:
         self._end: Exception | None = None
         self._skipped = 0
         self._inputs = itertools.count()
+        (model,) = (each for each in self._connection.hello["models"] if each["name"] == session.model)
+        self._holds_controls = all(
+            field["kind"] != "frames" for field in model["modes"][session.mode]["inputs"].values()
+        )
 
     async def push(self, **inputs: Any) -> int:
         """Offer an input without waiting for its chunk. Returns its number, which `Chunk.input` refers to."""
         number = next(self._inputs)
-        await self._connection.send("input", session=self._session.id, input=number, inputs=inputs)
+        data = self._connection.encode("input", session=self._session.id, input=number, inputs=inputs)
+        if self._holds_controls:
+            self._connection.resumptions.get(self._session.id, {})["input"] = data
+        await self._connection.send(data)
         return number
 
     async def stop(self) -> None:
@@ -180,19 +228,25 @@ class AsyncStream:
             raise ServiceError(Code.STREAMING, "this client is already streaming or watching the session")
         self._connection.inboxes[self._session.id] = self._take
         try:
-            await self._session._request(kind, format=self._session._form, **fields)
+            fields |= {"format": self._session._form, "token": secrets.token_hex(16)}
+            await self._session._request(kind, **fields)
         except BaseException:
             del self._connection.inboxes[self._session.id]
             raise
+        self._connection.resumptions[self._session.id] = {
+            kind: self._connection.encode(kind, session=self._session.id, **fields)
+        }
         return self
 
     def _take(self, event: Message | Exception) -> None:
         code = event.code if isinstance(event, ServiceError) else None
         if code == Code.UNKNOWN_SESSION:
             self._end = StopAsyncIteration()
-        elif isinstance(event, Exception) and code in (None, Code.SESSION_LOST):
+        elif isinstance(event, Exception) and code in _FINAL:
             self._end = event
         else:
             self._skipped += len(self._backlog) == _BACKLOG
             self._backlog.append(event)
+        if self._end is not None:
+            self._connection.resumptions.pop(self._session.id, None)
         self._arrived.set()

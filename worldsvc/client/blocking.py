@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from worldsvc.client.asynchronous import AsyncClient, AsyncSession, AsyncStream
@@ -37,10 +38,12 @@ class _Loop:
 class Client:
     """Connects at once. Its methods, and those of `Session` and `Stream`, are those of their asyncio twins."""
 
-    def __init__(self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None, reconnect_for: float = 120
+    ) -> None:
         self._loop = _Loop()
         try:
-            self._client = self._loop.run(AsyncClient(url, api_key).__aenter__())
+            self._client = self._loop.run(AsyncClient(url, api_key, reconnect_for).__aenter__())
         except BaseException:
             self._loop.close()
             raise
@@ -64,6 +67,11 @@ class Client:
 
     def attach(self, session_id: str, *, format: FrameFormat = "raw") -> "Session":
         return Session(self._loop, self._loop.run(self._client.attach(session_id, format=format)))
+
+    def import_session(
+        self, file: str | Path, session_id: str | None = None, *, format: FrameFormat = "raw"
+    ) -> "Session":
+        return Session(self._loop, self._loop.run(self._client.import_session(file, session_id, format=format)))
 
     def close(self) -> None:
         """Disconnect. Sessions stay open on the server."""
@@ -91,6 +99,21 @@ class Session:
 
     def reset(self, *, prompt: str | None = None, seed: int | None = None, **inputs: Any) -> None:
         self._loop.run(self._session.reset(prompt=prompt, seed=seed, **inputs))
+
+    def fork(self) -> "Session":
+        return Session(self._loop, self._loop.run(self._session.fork()))
+
+    def mark(self, name: str | None = None) -> str:
+        return self._loop.run(self._session.mark(name))
+
+    def unmark(self, name: str) -> None:
+        self._loop.run(self._session.unmark(name))
+
+    def rewind(self, name: str) -> None:
+        self._loop.run(self._session.rewind(name))
+
+    def export(self, file: str | Path) -> None:
+        self._loop.run(self._session.export(file))
 
     def stream(self, fps: float | None = None) -> "Stream":
         return Stream(self._loop, self._loop.run(self._session.stream(fps)))

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import itertools
+import secrets
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
+from worldsvc.client.files import refusal
 from worldsvc.protocol.codec import pack, unpack
 from worldsvc.protocol.errors import Code, ServiceError
 
@@ -34,66 +37,122 @@ class Position:
 
 
 class Connection:
-    def __init__(self, socket: ClientConnection, hello: Message) -> None:
-        self._socket, self.hello = socket, hello
+    """If the socket is lost, it is opened again, and all that was not answered is sent again. Tokens make that safe."""
+
+    def __init__(self, url: str, api_key: str | None, reconnect_for: float) -> None:
+        self._url, self._reconnect_for = url, reconnect_for
+        self.headers = {} if api_key is None else {"Authorization": f"Bearer {api_key}"}
         self.inboxes: dict[str, Inbox] = {}  # By session: who takes the messages that answer no request.
+        self.resumptions: dict[str, dict[str, bytes]] = {}  # By session: the messages that set its stream up again.
         self.positions: dict[str, Position] = {}
         self._numbers = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Message]] = {}
+        self._waiting: dict[int, tuple[bytes, asyncio.Future[Message]]] = {}
+        self._closing = False
+
+    async def open(self) -> None:
+        await self._dial()
         self._reader = asyncio.create_task(self._read())
 
-    @classmethod
-    async def open(cls, url: str, api_key: str | None) -> "Connection":
-        headers = {} if api_key is None else {"Authorization": f"Bearer {api_key}"}
-        try:
-            socket = await connect(_address(url), additional_headers=headers, compression=None, max_size=None)
-            return cls(socket, _checked(unpack(await socket.recv(decode=False))))
-        except (OSError, WebSocketException) as error:
-            raise ConnectionError(f"cannot connect to {url}: {error}") from error
-
     async def request(self, kind: str, **fields: Any) -> Message:
-        number = next(self._numbers)
-        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
+        number, reply = next(self._numbers), asyncio.get_running_loop().create_future()
+        data = self.encode(kind, request=number, **{"token": secrets.token_hex(16)} | fields)
+        self._waiting[number] = data, reply
         try:
-            await self.send(kind, request=number, **fields)
+            await self.send(data)
             return _checked(await reply)
         finally:
             del self._waiting[number]
 
-    async def send(self, kind: str, **fields: Any) -> None:
+    def encode(self, kind: str, **fields: Any) -> bytes:
         data = pack({"type": kind} | {name: value for name, value in fields.items() if value is not None})
         if len(data) > (limit := self.hello["limits"]["message_bytes"]):  # The server would close the socket.
             raise ServiceError(Code.BAD_MESSAGE, f"the message has {len(data)} bytes, and the limit is {limit}")
-        try:
+        return data
+
+    async def send(self, data: bytes) -> None:
+        if self._reader.done():
+            raise _closed()
+        with contextlib.suppress(ConnectionClosed):  # The reader deals with that.
             await self._socket.send(data)
-        except ConnectionClosed as error:
-            raise _closed() from error
 
     async def close(self) -> None:
+        self._closing = True
         await self._socket.close()
-        await self._reader
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
+
+    def http_url(self, path: str) -> str:
+        return _address(self._url).removesuffix(_PATH).replace("ws", "http", 1) + path
+
+    async def _dial(self) -> None:
+        try:
+            socket = await connect(
+                _address(self._url), additional_headers=self.headers, compression=None, max_size=None
+            )
+            self.hello: Message = _checked(unpack(await socket.recv(decode=False)))
+            self._socket = socket
+        except InvalidStatus as error:
+            if error.response.status_code in (401, 403):
+                raise refusal(bytes(error.response.body)) from error
+            raise ConnectionError(f"cannot connect to {self._url}: {error}") from error
+        except (OSError, EOFError, WebSocketException) as error:
+            raise ConnectionError(f"cannot connect to {self._url}: {error}") from error
 
     async def _read(self) -> None:
-        with contextlib.suppress(ConnectionClosed):
+        try:
             while True:
-                self._deliver(unpack(await self._socket.recv(decode=False), max_values=sys.maxsize))
-        for reply in self._waiting.values():
-            if not reply.done():
-                reply.set_exception(_closed())
-        for inbox in self.inboxes.values():
-            inbox(_closed())
+                with contextlib.suppress(ConnectionClosed):
+                    while True:
+                        self._deliver(unpack(await self._socket.recv(decode=False), max_values=sys.maxsize))
+                if self._closing or not await self._redial():
+                    return
+                self._resend()
+        finally:
+            for _, reply in self._waiting.values():
+                if not reply.done():
+                    reply.set_exception(_closed())
+            for inbox in self.inboxes.values():
+                inbox(_closed())
+
+    async def _redial(self) -> bool:
+        deadline, pause = time.monotonic() + self._reconnect_for, 0.02
+        while time.monotonic() < deadline:
+            try:
+                await self._dial()
+            except ServiceError:
+                return False
+            except ConnectionError:
+                await asyncio.sleep(pause := min(2 * pause, 1))
+            else:
+                return True
+        return False
+
+    def _resend(self) -> None:
+        """In a task of its own, because the replies must be read meanwhile."""
+        messages = [data for resumption in self.resumptions.values() for data in resumption.values()]
+        messages += [data for data, _ in self._waiting.values()]
+
+        async def send_all(socket: ClientConnection) -> None:
+            with contextlib.suppress(ConnectionClosed):
+                for data in messages:
+                    await socket.send(data)
+
+        self._resending = asyncio.create_task(send_all(self._socket))
 
     def _deliver(self, message: Message) -> None:
+        if message.get("code") == Code.UNAVAILABLE:
+            return  # The server is stopping. The request goes to the next one.
         if "request" in message:
-            if (reply := self._waiting.get(message["request"])) and not reply.done():
+            answered = [self._waiting[message["request"]]] if message["request"] in self._waiting else []
+        elif "session" in message:
+            if message["type"] != "session" and (inbox := self.inboxes.get(message["session"])):
+                inbox(_error(message) if message["type"] == "error" else message)
+            return
+        else:  # The server could not read some request at all. Failing them all is better than one waiting for ever.
+            answered = list(self._waiting.values()) if message["type"] == "error" else []
+        for _, reply in answered:
+            if not reply.done():
                 reply.set_result(message)
-        elif inbox := self.inboxes.get(message.get("session", "")):
-            inbox(_error(message) if message["type"] == "error" else message)
-        elif "session" not in message and message["type"] == "error":
-            # The server could not read some request at all. Failing them all is better than one waiting for ever.
-            for reply in self._waiting.values():
-                if not reply.done():
-                    reply.set_result(message)
 
 
 def _address(url: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +59,10 @@ def generate_file(settings: Settings, fields: dict[str, Any], image: Path | None
 
 async def _render(settings: Settings, asked: VideoParameters, image_file: bytes | None, form: str, file: Path) -> None:
     log = PerformanceLog(settings.perf_log)
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with bar, tempfile.TemporaryDirectory() as folder:
         task = bar.add_task("loading", total=None)
-        worker = await WorkerProcess.start(settings)
+        worker = await WorkerProcess.start(settings, Path(folder))
         try:
             request, image = prepare_request(asked, worker.models[0], image_file, "image")
             request = request.model_copy(update={"output_format": form})

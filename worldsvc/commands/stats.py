@@ -16,9 +16,9 @@ from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.protocol.sizes import format_bytes
 
 
-def print_stats(url: str, watch: bool, as_json: bool) -> None:
+def print_stats(url: str, key: str | None, watch: bool, as_json: bool) -> None:
     def current() -> Group | Text:
-        return Text(json.dumps(_fetch(url), indent=1)) if as_json else _tables(_fetch(url))
+        return Text(json.dumps(_fetch(url, key), indent=1)) if as_json else _tables(_fetch(url, key))
 
     if not watch:
         Console(soft_wrap=as_json).print(current())
@@ -29,20 +29,25 @@ def print_stats(url: str, watch: bool, as_json: bool) -> None:
             live.update(current(), refresh=True)
 
 
-def _fetch(url: str) -> Any:
+def _fetch(url: str, key: str | None) -> Any:
     address = url.replace("ws", "http", 1) if url.startswith("ws") else url if "://" in url else f"http://{url}"
     try:
-        with urllib.request.urlopen(f"{address.rstrip('/')}/stats", timeout=10) as response:
+        request = urllib.request.Request(
+            f"{address.rstrip('/')}/stats", headers={"Authorization": f"Bearer {key}"} if key else {}
+        )
+        with urllib.request.urlopen(request, timeout=10) as response:
             return json.load(response)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read /stats from {url}: {one_line(error)}") from error
 
 
 def _tables(stats: dict[str, Any]) -> Group:
-    devices = Table("device", "weights", "session state", "workspace", "process", box=box.SIMPLE_HEAD)
+    devices = Table("device", "weights", "session state", "budget", "workspace", "process", box=box.SIMPLE_HEAD)
     for name, device in stats["devices"].items():
-        sizes = [device[key] for key in ("weights", "session_state", "workspace")]
+        sizes = [device[key] for key in ("weights", "session_state", "budget", "workspace")]
         devices.add_row(name, *map(format_bytes, [*sizes, device.get("reserved", device.get("resident", 0))]))
+    if disk := stats["disk"]:
+        devices.add_row("disk", "", format_bytes(disk["session_state"]), format_bytes(disk["budget"]))
     sessions = Table("session", "model", "tier", "steps", "bytes", "exclusive", "largest item", box=box.SIMPLE_HEAD)
     sessions.columns[0].overflow = "fold"  # An id is of no use unless it is whole.
     for session in stats["sessions"]:

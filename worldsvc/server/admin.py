@@ -1,11 +1,17 @@
 """Health, memory and the administration of sessions."""
 
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.facts import session_key
 from worldsvc.engine.stats import collect_stats
+from worldsvc.protocol.errors import bad_input
+from worldsvc.server.access import require_admin
 
 
 async def healthz(request: Request) -> Response:
@@ -14,35 +20,53 @@ async def healthz(request: Request) -> Response:
 
 
 async def readyz(request: Request) -> Response:
-    """The models are loaded and the worker is alive; else 503."""
+    """The models are warm and the worker answers; else 503."""
     if request.app.state.engine.supervisor.ready:
         return PlainTextResponse("OK\n")
-    return PlainTextResponse("the models are loading\n", 503)
+    return PlainTextResponse("the worker is loading, or does not answer\n", 503)
 
 
 async def stats(request: Request) -> Response:
     """Who holds the memory."""
-    return JSONResponse(await collect_stats(request.app.state.engine, request.app.state.jobs))
+    return JSONResponse(await _stats(request))
+
+
+async def metrics(request: Request) -> Response:
+    """Metrics for Prometheus."""
+    return Response(request.app.state.engine.metrics.render(await _stats(request)), media_type=CONTENT_TYPE_LATEST)
 
 
 async def list_sessions(request: Request) -> Response:
     """The sessions, as in /stats."""
-    report = await collect_stats(request.app.state.engine, request.app.state.jobs)
-    return JSONResponse({"object": "list", "data": report["sessions"]})
+    return JSONResponse({"object": "list", "data": (await _stats(request))["sessions"]})
 
 
 async def delete_session(request: Request) -> Response:
-    """Close a session."""
+    """Close a session. If several keys have one with this id, add `?owner=` as /stats gives it."""
+    require_admin(request)
     engine: Engine = request.app.state.engine
-    session = engine.find(request.path_params["id"])
-    await engine.close(session, "was closed by an administrator")
-    return JSONResponse({"id": session.id, "object": "session.deleted", "deleted": True})
+    await engine.models()
+    session_id, registry = request.path_params["id"], engine.registry
+    known = [*(each.facts for each in registry.sessions.values()), *(each.facts for each in registry.notices.values())]
+    owners = {facts.owner for facts in known if facts and facts.id == session_id}
+    if len(owners) > 1 and "owner" not in request.query_params:
+        raise bad_input("owner", "several keys have a session with this id; say whose to close")
+    owner = request.query_params.get("owner", next(iter(owners), ""))
+    if not await engine.dismiss(session_key(owner, session_id)):
+        await engine.close(registry.find(owner, session_id), "was closed by an administrator")
+    return JSONResponse({"id": session_id, "object": "session.deleted", "deleted": True})
+
+
+async def _stats(request: Request) -> dict[str, Any]:
+    require_admin(request)
+    return await collect_stats(request.app.state.engine, request.app.state.jobs)
 
 
 ROUTES = [
     Route("/healthz", healthz),
     Route("/readyz", readyz),
     Route("/stats", stats),
+    Route("/metrics", metrics),
     Route("/v1/sessions", list_sessions),
     Route("/v1/sessions/{id:path}", delete_session, methods=["DELETE"]),
 ]

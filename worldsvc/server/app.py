@@ -2,6 +2,7 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, WebSocketRoute
@@ -9,7 +10,8 @@ from starlette.routing import Route, WebSocketRoute
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.protocol.errors import ServiceError
-from worldsvc.server import admin, page, videos
+from worldsvc.server import admin, page, transfers, videos
+from worldsvc.server.access import Access
 from worldsvc.server.http_errors import error_response
 from worldsvc.server.openapi import openapi_document
 from worldsvc.server.robot import OmniConnection, OpenPiConnection
@@ -17,13 +19,13 @@ from worldsvc.server.session_socket import serve_session_socket
 
 
 def create_app(engine: Engine, jobs: JobQueue) -> Starlette:
-    api = [*videos.ROUTES, *admin.ROUTES]
+    api = [*videos.ROUTES, *transfers.ROUTES, *admin.ROUTES]
 
     async def openapi(request: Request) -> Response:
         return JSONResponse(openapi_document(api))
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(request, error)
 
     app = Starlette(
         routes=[
@@ -34,6 +36,7 @@ def create_app(engine: Engine, jobs: JobQueue) -> Starlette:
             *api,
             *page.ROUTES,
         ],
+        middleware=[Middleware(Access, engine.settings)],
         exception_handlers={ServiceError: refuse, HTTPException: refuse},
     )
     app.state.engine, app.state.jobs = engine, jobs

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
+from worldsvc.engine.metrics import Metrics
 from worldsvc.engine.session import Result, Session
 from worldsvc.media.encoding import encode_frames
 from worldsvc.protocol.codec import pack
@@ -38,7 +39,8 @@ async def chunk_message(session: Session, result: Result, form: FrameFormat) -> 
 class Subscription:
     """Forwards every chunk of a session. A slow reader skips the oldest, so it holds little and delays no one."""
 
-    def __init__(self, socket: Socket, session: Session, form: FrameFormat) -> None:
+    def __init__(self, socket: Socket, session: Session, form: FrameFormat, metrics: Metrics) -> None:
+        self._drops = metrics.drops.labels("chunks")
         self._socket, self._session, self._form = socket, session, form
         self._backlog: deque[Result | ServiceError] = deque(maxlen=_BACKLOG)
         self._arrived = asyncio.Event()
@@ -51,7 +53,9 @@ class Subscription:
         self._task.cancel()
 
     def _offer(self, event: Result | ServiceError) -> None:
-        self._skipped += len(self._backlog) == _BACKLOG
+        if len(self._backlog) == _BACKLOG:
+            self._skipped += 1
+            self._drops.inc()
         self._backlog.append(event)
         self._arrived.set()
 
@@ -69,5 +73,5 @@ class Subscription:
             return
         message = await chunk_message(self._session, event, self._form) | {"skipped_chunks": self._skipped}
         # Sends keep their order, so a chunk that passes this test goes out before the reset's acknowledgement.
-        if event.epoch == self._session.epoch:
+        if event.epoch == self._session.facts.epoch:
             await self._socket.send(pack(message))

@@ -24,7 +24,7 @@ class RobotConnection(ABC):
 
     def __init__(self, engine: Engine, socket: Socket, model: Description) -> None:
         self._engine, self._socket, self._model = engine, socket, model
-        self._sessions = RobotSessions(engine, model)
+        self._sessions = RobotSessions(engine, model, socket.owner, lambda: socket.connected)
         self._previous_cycle_ms: float | None = None
 
     @classmethod
@@ -48,7 +48,9 @@ class RobotConnection(ABC):
                 try:
                     await (self._on_text() if isinstance(message, str) else self._on_request(unpack_map(message)))
                 except Exception as error:
-                    if not await self._report(as_service_error(error)):
+                    refusal = as_service_error(error)
+                    self._engine.metrics.refusals.labels(refusal.code).inc()
+                    if not await self._report(refusal):
                         return
                 now = time.perf_counter()
                 self._previous_cycle_ms, cycle_start = 1000 * (now - cycle_start), now

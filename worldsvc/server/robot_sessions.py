@@ -1,12 +1,19 @@
 """Which session a robot's request means."""
 
-from collections.abc import Mapping
+import contextlib
+import hashlib
+import secrets
+import time
+from collections.abc import Callable
 from typing import Any
 
+from worldsvc.engine import actions
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.facts import Facts, session_key
 from worldsvc.engine.session import Result, Session
+from worldsvc.protocol.codec import pack
 from worldsvc.protocol.description import Description
-from worldsvc.protocol.errors import ServiceError, bad_input, brief
+from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 
 MODE = "policy"
 MAX_ID_CHARACTERS = 256
@@ -18,46 +25,80 @@ class RobotSessions:
     Robot clients never open a session: the first request with an id does. One with no id uses the connection's own.
     """
 
-    def __init__(self, engine: Engine, model: Description) -> None:
-        self._engine, self._model = engine, model
-        self._used: dict[str | None, Session] = {}
+    def __init__(self, engine: Engine, model: Description, owner: str, is_connected: Callable[[], bool]) -> None:
+        self._engine, self._model, self._owner, self._is_connected = engine, model, owner, is_connected
+        self._own_id = secrets.token_hex(12)
+        self._used: dict[str, Session] = {}
 
-    async def step(self, session_id: str | None, inputs: Mapping[str, Any]) -> Result:
-        session = self._find(session_id)
-        if is_new := session is None:
-            session = await self._engine.open(self._model, MODE, {}, session_id=session_id)
-        assert session is not None
-        self._used[session_id] = session
+    async def step(self, session_id: str | None, inputs: dict[str, Any]) -> Result:
+        name, created = session_id or self._own_id, False
         try:
-            return await self._engine.step(session, inputs, inputs.get("prompt", ""))
-        except ServiceError:
-            # A refused first request leaves nothing behind. An ended session has now said so, and frees its id.
-            if session.ended or (is_new and session.steps == 0 and not session.turn.locked()):
-                await self._end(session_id)
+            if (session := self._find(name)) is None:
+                facts = Facts(
+                    id=name,
+                    owner=self._owner,
+                    model=self._model.name,
+                    mode=MODE,
+                    created_at=time.time(),
+                    transient=session_id is None,
+                )
+                session, created = await self._engine.open(facts, self._model, {}), True
+            self._used[name] = session
+            session.users.add(self)
+            return await self._step(session, inputs)
+        except ServiceError as error:
+            used = self._used.get(name)
+            # A refused first request leaves nothing behind. A session that has ended has now said so, and frees its
+            # id. But one that only lacks its model is kept until a reset, for the operator may bring that back.
+            if used and (used.ended or (created and used.facts.steps == 0 and not used.turn.locked())):
+                del self._used[name]
+                await self._engine.close(used, "was refused")
+            if error.code != Code.MODEL_MISMATCH:
+                await self._engine.dismiss(session_key(self._owner, name))
             raise
 
     async def reset(self, session_ids: list[str] | None) -> None:
         """End the named sessions, or else all that this connection has used. Their next request starts afresh."""
-        for session_id in list(self._used) if session_ids is None else session_ids:
-            await self._end(session_id)
+        for name in list(self._used) if session_ids is None else session_ids:
+            await self._engine.dismiss(session_key(self._owner, name))
+            session = self._find(name)
+            self._used.pop(name, None)
+            if session is not None:
+                session.was_reset = True
+                await self._engine.close(session, "was reset")
 
     async def disconnect(self) -> None:
-        await self._end(None)
+        for session in self._used.values():
+            self._engine.leave(session, self)
+        await self.reset([self._own_id])
 
-    def _find(self, session_id: str | None) -> Session | None:
+    async def _step(self, session: Session, inputs: dict[str, Any]) -> Result:
+        """Robots do not number their steps. So a request is a repeat if it equals one whose reply was never sent.
+
+        The receipt, which says what was sent, is a file, so that this holds across the death of the server too.
+        """
+        digest, receipt = hashlib.sha256(pack(inputs)).hexdigest(), self._engine.receipts / session.key
+        async with session.turn:
+            actions.check_lockstep(session)
+            facts = session.facts
+            if facts.token == digest and not (receipt.exists() and receipt.read_bytes() == facts.change.encode()):
+                result = await actions.recall(self._engine, session)
+            else:
+                result = await actions.advance(
+                    self._engine, session, inputs, inputs.get("prompt", ""), facts.steps, token=digest
+                )
+            if self._is_connected() and not session.ended:
+                with contextlib.suppress(OSError):  # On a full disk, the next equal request is taken for a repeat.
+                    receipt.write_bytes(session.facts.change.encode())
+            return result
+
+    def _find(self, name: str) -> Session | None:
         """A session that was ended, other than by a reset, is still found once, so that its robot learns of it."""
-        named = None if session_id is None else self._engine.sessions.get(session_id)
-        if named is not None and (named.model.name, named.mode_name) != (self._model.name, MODE):
-            raise bad_input("session_id", f"{brief(session_id)} is a {named.mode_name} session of {named.model.name}")
-        session = named or self._used.get(session_id)
+        named = self._engine.registry.lookup(self._owner, name)
+        if named is not None and (named.facts.model, named.facts.mode) != (self._model.name, MODE):
+            raise bad_input("session_id", f"{brief(name)} is a {named.facts.mode} session of {named.facts.model}")
+        session = named or self._used.get(name)
         return None if session is None or session.was_reset else session
-
-    async def _end(self, session_id: str | None) -> None:
-        session = self._find(session_id)
-        self._used.pop(session_id, None)
-        if session is not None:
-            session.was_reset = True
-            await self._engine.close(session, "was reset")
 
 
 def read_id(value: object, field: str = "session_id") -> str:

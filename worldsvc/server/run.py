@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import os
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -14,8 +16,10 @@ from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.state_folder import state_folder
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES
-from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.errors import StartupError, one_line
+from worldsvc.server.access import check_exposure
 from worldsvc.server.app import create_app
+from worldsvc.server.connections import limited_http
 from worldsvc.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -41,13 +45,18 @@ class _Server(uvicorn.Server):
 
 async def serve(settings: Settings) -> None:
     """Returns after SIGINT or SIGTERM. The port opens first, so `/healthz` answers while the models load."""
+    check_exposure(settings)
+    os.umask(0o077)  # Sessions and results are for their owner's eyes only.
+    _allow_descriptors()
     with _listen(settings) as listener, state_folder(settings) as folder:
-        engine = Engine(settings)
+        engine = Engine(settings, folder)
         jobs = JobQueue(engine, folder / "jobs")
-        server = _Server(_configure(create_app(engine, jobs)))
+        server = _Server(_configure(create_app(engine, jobs), settings))
         supervising = server.supervising = asyncio.create_task(engine.supervisor.run())
         supervising.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        chores = [asyncio.create_task(chore) for chore in (_announce(engine, listener), jobs.run(), _expire(jobs))]
+        chores = [
+            asyncio.create_task(chore) for chore in (_announce(engine, listener), jobs.run(), _expire(engine, jobs))
+        ]
         try:
             await server.serve([listener])
         finally:
@@ -59,9 +68,12 @@ async def serve(settings: Settings) -> None:
                 await supervising
 
 
-def _configure(app: ASGIApp) -> uvicorn.Config:
-    return uvicorn.Config(
+def _configure(app: ASGIApp, settings: Settings) -> uvicorn.Config:
+    config = uvicorn.Config(
         app,
+        http=limited_http(settings.max_connections),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -70,11 +82,26 @@ def _configure(app: ASGIApp) -> uvicorn.Config:
         ws_ping_timeout=None,  # A robot's client may not run at all between two requests, and cannot answer then.
         timeout_graceful_shutdown=_GRACE_S,
     )
+    if settings.tls_key and not settings.tls_cert:
+        raise StartupError("--tls-key needs --tls-cert")
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(f"cannot use --tls-cert {settings.tls_cert} with its key: {one_line(error)}") from error
+    return config
 
 
-async def _expire(jobs: JobQueue) -> None:
+def _allow_descriptors() -> None:
+    """The usual soft limit of 1,024 would be reached before --max-connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+async def _expire(engine: Engine, jobs: JobQueue) -> None:
     while True:
         await jobs.expire()
+        await engine.expire()
         await asyncio.sleep(_SWEEP_EVERY_S)
 
 
@@ -96,4 +123,11 @@ async def _announce(engine: Engine, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     worker = await engine.supervisor.worker()
     names = ", ".join(model.name for model in worker.models)
-    log.info("serving %s on %s at http://%s:%d", names, worker.device, f"[{host}]" if ":" in host else host, port)
+    log.info(
+        "serving %s on %s at %s://%s:%d",
+        names,
+        worker.device,
+        "https" if engine.settings.tls_cert else "http",
+        f"[{host}]" if ":" in host else host,
+        port,
+    )

@@ -40,7 +40,7 @@ class _Connection:
     """Requests for different sessions run side by side."""
 
     def __init__(self, engine: Engine, socket: Socket) -> None:
-        self._engine, self._socket, self._requests = engine, socket, SessionRequests(engine, socket)
+        self._engine, self._socket, self._requests = engine, socket, SessionRequests(engine, socket, socket.owner)
         self._room = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
         self._order: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._resets = 0
@@ -67,23 +67,25 @@ class _Connection:
                     await self._send(reply, message)
         except Exception as error:
             refusal = {"type": "error", **as_service_error(error).as_map()}
+            self._engine.metrics.refusals.labels(refusal["code"]).inc()
             await self._send(refusal, error.raw if isinstance(error, MessageError) else message)
 
     @contextlib.asynccontextmanager
     async def _in_order(self, request: messages.AnyRequest) -> AsyncIterator[None]:
         """A stream's inputs overtake requests that wait for a long step. Piling up, they would block the socket.
 
-        They do not overtake a reset, which would discard them.
+        They do not overtake a reset or a rewind, which would discard them.
         """
         if isinstance(request, messages.Open):
             yield
             return
-        session = self._engine.sessions.get(request.session)
-        is_reset = isinstance(request, messages.Reset)
-        overtakes = isinstance(request, messages.Input) and session and session.stream and not self._resets
+        is_reset = isinstance(request, messages.Reset | messages.Rewind)
+        overtakes = (
+            isinstance(request, messages.Input) and self._requests.is_streaming(request.session) and not self._resets
+        )
         self._resets += is_reset
         try:
-            async with self._order.setdefault((request.session, bool(overtakes)), asyncio.Lock()):
+            async with self._order.setdefault((request.session, overtakes), asyncio.Lock()):
                 yield
         finally:
             self._resets -= is_reset

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from worldsvc.engine.worker_process import WorkerGoneError
+from worldsvc.server.access import SUBPROTOCOL
 
 _READ_AHEAD = 2
 
@@ -15,14 +16,15 @@ class Socket:
     """Uvicorn stops reading, pings included, while a message waits for the application. So this reads ahead."""
 
     def __init__(self, websocket: WebSocket) -> None:
-        self._websocket = websocket
+        self._websocket, self.owner = websocket, str(websocket.state.owner)
+        self.connected = True
         self._received: asyncio.Queue[bytes | str | None] = asyncio.Queue(_READ_AHEAD)
         self._sending = asyncio.Lock()
 
     @classmethod
     @contextlib.asynccontextmanager
     async def accept(cls, websocket: WebSocket) -> AsyncIterator["Socket"]:
-        await websocket.accept()
+        await websocket.accept(SUBPROTOCOL if SUBPROTOCOL in websocket.scope["subprotocols"] else None)
         socket = cls(websocket)
         reader = asyncio.create_task(socket._read())
         try:
@@ -50,4 +52,5 @@ class Socket:
     async def _read(self) -> None:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
             await self._received.put(event["text"] if event.get("bytes") is None else event["bytes"])
+        self.connected = False
         await self._received.put(None)

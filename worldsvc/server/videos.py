@@ -74,13 +74,17 @@ async def create_video_and_wait(request: Request) -> Response:
 
 async def retrieve_video(request: Request) -> Response:
     """A job's status. A failed job is answered with 200 too."""
-    return JSONResponse(describe_job(request.app.state.jobs.find(request.path_params["id"])), headers=_POLL)
+    return JSONResponse(
+        describe_job(request.app.state.jobs.find(request.state.owner, request.path_params["id"])), headers=_POLL
+    )
 
 
 async def list_videos(request: Request) -> Response:
     """Jobs, newest first by default."""
     query, jobs = parse_input(ListQuery, dict(request.query_params)), request.app.state.jobs
-    ordered: list[Job] = list(jobs.jobs.values())[:: 1 if query.order == "asc" else -1]
+    ordered = [job for job in jobs.jobs.values() if job.owner == request.state.owner][
+        :: 1 if query.order == "asc" else -1
+    ]
     if query.after is not None:
         # Ids sort by time, so a job that has been deleted since still marks its place.
         if not query.after.startswith("video_"):
@@ -94,7 +98,10 @@ async def list_videos(request: Request) -> Response:
 async def download_video(request: Request) -> Response:
     """A completed job's video, or its first frame as a JPEG."""
     jobs: JobQueue = request.app.state.jobs
-    job, query = jobs.find(request.path_params["id"]), parse_input(ContentQuery, dict(request.query_params))
+    job, query = (
+        jobs.find(request.state.owner, request.path_params["id"]),
+        parse_input(ContentQuery, dict(request.query_params)),
+    )
     if job.error is not None:
         raise ServiceError(Code.JOB_FAILED, f"the job failed: {job.error['message']}")
     if not job.finished:
@@ -111,7 +118,7 @@ async def download_video(request: Request) -> Response:
 async def delete_video(request: Request) -> Response:
     """Stop a job if it is running, and remove its files."""
     jobs: JobQueue = request.app.state.jobs
-    job = jobs.find(request.path_params["id"])
+    job = jobs.find(request.state.owner, request.path_params["id"])
     await jobs.delete(job)
     return JSONResponse({"id": job.id, "object": "video.deleted", "deleted": True})
 
@@ -180,7 +187,7 @@ async def _submit(request: Request, single: bool) -> Job:
     if single and asked.num_outputs_per_prompt > 1:
         raise bad_input("num_outputs_per_prompt", "this route answers with one video; use /v1/videos for several")
     video, _ = await asyncio.to_thread(prepare_request, asked, await engine.model(asked.model), image, image_field)
-    return jobs.submit(video, image)
+    return jobs.submit(request.state.owner, video, image)
 
 
 def _describe_model(engine: Engine, model: Description) -> dict[str, Any]:

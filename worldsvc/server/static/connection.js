@@ -1,5 +1,6 @@
 // A client of /v1/session.
 
+import { subprotocols } from "./access.js";
 import { decode, encode } from "./msgpack.js";
 
 export class Connection extends EventTarget {
@@ -12,7 +13,7 @@ export class Connection extends EventTarget {
   /** Resolves once the server has said hello. */
   static open() {
     const connection = new Connection();
-    const socket = new WebSocket(new URL("v1/session", location.href).href.replace(/^http/, "ws"));
+    const socket = new WebSocket(new URL("v1/session", location.href).href.replace(/^http/, "ws"), subprotocols());
     socket.binaryType = "arraybuffer";
     connection.#socket = socket;
     return new Promise((resolve, reject) => {

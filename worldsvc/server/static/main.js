@@ -1,5 +1,6 @@
 // The tabs, and staying connected. Only the visible tab holds a session.
 
+import { api, setKey } from "./access.js";
 import { Connection } from "./connection.js";
 import { watchMemory } from "./memory.js";
 import { Play } from "./play.js";
@@ -31,6 +32,9 @@ function show(name) {
 
 async function stayConnected() {
   for (; ; await sleep(1000)) {
+    const needsKey = (await api("v1/models").catch(() => null))?.status === 401;
+    byId("key-form").hidden = !needsKey;
+    if (needsKey) continue;
     connection = await Connection.open().catch(() => null);
     if (!connection) continue;
     Object.assign(byId("status"), { className: "live", textContent: connection.models.map(({ name }) => name).join(", ") });
@@ -43,6 +47,11 @@ async function stayConnected() {
 }
 
 for (const name of Object.keys(PANELS)) byId(`${name}-tab`).addEventListener("click", () => show(name));
+byId("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  setKey(byId("key").value);
+  byId("key").value = "";
+});
 addEventListener("pagehide", () => running.abort());
 show(chosen);
 watchMemory();

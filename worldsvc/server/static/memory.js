@@ -1,5 +1,6 @@
 // Live memory, from /stats.
 
+import { api } from "./access.js";
 import { byId, element, sleep } from "./view.js";
 
 const PALETTE = ["#7c9cff", "#3ecf8e", "#f0b24a", "#e8749b", "#54c7dd", "#b08cf2", "#c7cf5a", "#e88a5c"];
@@ -35,20 +36,21 @@ function breakdown(tag, title, note, parts) {
   );
 }
 
-function showDevice([name, { weights, session_state, workspace, resident, reserved }]) {
+function showDevice([name, { weights, session_state, workspace, budget, resident, reserved }]) {
   const process = resident ?? reserved;
-  const note = process ? `the worker holds ${formatBytes(process)} in all` : "";
+  const note = `sessions may take ${formatBytes(budget)}${process ? `; the worker holds ${formatBytes(process)}` : ""}`;
   return breakdown("div", name, note, { weights, "session state": session_state, workspace });
 }
 
-function showSession({ id, model, mode, tier, steps, items, exclusive_nbytes }) {
-  const note = `${model} · ${mode} · ${tier} · ${steps} steps · ${formatBytes(total(exclusive_nbytes))} its own`;
+function showSession({ id, model, mode, tier, steps, items, shared_nbytes }) {
+  const note = `${model} · ${mode} · ${tier} · ${steps} steps · ${formatBytes(total(shared_nbytes))} shared`;
   return breakdown("li", id, note, items);
 }
 
 export async function watchMemory() {
   for (; ; await sleep(1000)) {
-    const response = document.hidden ? null : await fetch("stats").catch(() => null);
+    const response = document.hidden ? null : await api("stats").catch(() => null);
+    if ([401, 403].includes(response?.status)) byId("memory-total").textContent = "needs the admin key";
     if (!response?.ok) continue;
     const stats = await response.json();
     const largest = stats.sessions.toSorted((a, b) => total(b.nbytes) - total(a.nbytes)).slice(0, MOST_SESSIONS);

@@ -9,6 +9,8 @@ const KEYS = {
 };
 const PACE = 0.6; // Full speed crosses the table in a second, which is too fast to aim.
 const CHUNK = 4;
+const MARK_EVERY = 8; // Chunks, so about a second.
+const MARKS = 10;
 
 export class Play {
   #keys = new Set();
@@ -16,6 +18,7 @@ export class Play {
   #pusher = null;
   #frames = [];
   #inputs = 0;
+  #marks = []; // Their names, oldest first.
   #sentAt = new Map();
   #meters = {
     rate: new FrameRate("play-rate"),
@@ -47,7 +50,7 @@ export class Play {
       for (const type of types) target.addEventListener(type, (event) => change(event) && this.#steer(), { signal });
     };
     on(window, ["keydown", "keyup"], (event) => {
-      if (!(event.code in KEYS) || (event.type === "keydown" && (event.ctrlKey || event.metaKey))) return false;
+      if (!(event.code in KEYS) || event.target.matches?.("input") || (event.type === "keydown" && (event.ctrlKey || event.metaKey))) return false;
       event.preventDefault();
       this.#keys[event.type === "keydown" ? "add" : "delete"](event.code);
       return !event.repeat;
@@ -63,6 +66,7 @@ export class Play {
       if (event.type === "blur") this.#keys.clear();
       return true;
     });
+    byId("play-rewind").addEventListener("click", () => this.#rewind().catch(showProblem), { signal });
     byId("play-reset").addEventListener("click", () => this.#reset().catch(showProblem), { signal });
   }
 
@@ -77,7 +81,24 @@ export class Play {
   async #reset() {
     await this.connection.request("reset", { session: this.session, inputs: { image: this.#newScene() } });
     this.#frames = [];
+    this.#marks = [];
     this.#steer();
+  }
+
+  /** The newest mark may be only a moment old, so it is passed over. */
+  async #rewind() {
+    if (this.#marks.length > 1) this.#marks.pop();
+    if (!this.#marks.length) return;
+    await this.connection.request("rewind", { session: this.session, mark: this.#marks.at(-1) });
+    this.#frames = [];
+    this.#steer();
+  }
+
+  #mark() {
+    const free = Array.from({ length: MARKS }, (_, slot) => `${slot}`).find((name) => !this.#marks.includes(name));
+    const mark = free ?? this.#marks.shift();
+    this.#marks.push(mark);
+    this.connection.request("mark", { session: this.session, mark }).catch(showProblem);
   }
 
   #steer() {
@@ -97,6 +118,7 @@ export class Play {
     this.#meters.step.add(chunk.timing.total_ms);
     this.#pusher = findPusher(frames.at(-1).pixels);
     if (this.#pointer) this.#steer();
+    if (chunk.index % MARK_EVERY === 0) this.#mark();
   }
 
   #showFrame() {

@@ -1,12 +1,18 @@
 // One-shot jobs, through the Videos API.
 
+import { api } from "./access.js";
 import { byId, element, showProblem, sleep } from "./view.js";
 
 async function call(path, options) {
-  const response = await fetch(`v1/videos${path}`, options);
+  const response = await api(`v1/videos${path}`, options);
   const body = await response.json();
   if (!response.ok) throw new Error(body.error.message);
   return body;
+}
+
+/** A video element cannot send a key, so the file is fetched for it. */
+async function load(player, id) {
+  player.src = URL.createObjectURL(await (await api(`v1/videos/${id}/content`)).blob());
 }
 
 export class Videos {
@@ -61,11 +67,12 @@ export class Videos {
     remove.onclick = () => call(`/${job.id}`, { method: "DELETE" }).then(() => this.#refresh(), showProblem);
     const outcome = job.error?.message ?? (job.performance ? `${job.inference_time_s.toFixed(1)} s` : job.status.replace("_", " "));
     const facts = [job.model, job.size, `${job.num_frames} frames`, `seed ${job.seed}`, outcome, ...job.adjustments];
-    const player = { src: `v1/videos/${job.id}/content`, controls: true, autoplay: true, muted: true, loop: true };
+    const player = { controls: true, autoplay: true, muted: true, loop: true };
     const picture =
       job.status === "completed"
         ? Object.assign(element("video", ""), player)
         : Object.assign(element("progress", ""), { max: 100, hidden: job.status === "failed" });
+    if (job.status === "completed") load(picture, job.id).catch(showProblem);
     return element("li", "", picture, element("b", "", job.prompt), element("p", "quiet", facts.join(" · ")), remove);
   }
 }

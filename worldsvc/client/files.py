@@ -1,0 +1,46 @@
+"""Sending and fetching an exported session, over HTTP."""
+
+import contextlib
+import json
+import shutil
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import BinaryIO
+
+from worldsvc.protocol.errors import Code, ServiceError
+
+
+def transfer(url: str, headers: dict[str, str], body: Path | None, answer: BinaryIO) -> None:
+    """A GET, or a POST of the file `body`."""
+    with contextlib.ExitStack() as stack:
+        data = None if body is None else stack.enter_context(body.open("rb"))
+        request = urllib.request.Request(
+            url, data, headers | ({"Content-Length": str(body.stat().st_size)} if body else {})
+        )
+        try:
+            shutil.copyfileobj(stack.enter_context(urllib.request.urlopen(request)), answer)
+        except urllib.error.HTTPError as error:
+            raise refusal(error.read()) from error
+        except urllib.error.URLError as error:
+            raise ConnectionError(f"cannot reach {url}: {error.reason}") from error
+
+
+def download(url: str, headers: dict[str, str], file: Path) -> None:
+    """The file appears only once it is whole."""
+    partial = file.with_name(f"{file.name}.partial")
+    try:
+        with partial.open("wb") as answer:
+            transfer(url, headers, None, answer)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def refusal(body: bytes) -> ServiceError:
+    """The error in an HTTP reply, which a proxy may have written."""
+    try:
+        error = json.loads(body)["error"]
+        return ServiceError(error["code"], error["message"], error["param"])
+    except (ValueError, KeyError, TypeError):
+        return ServiceError(Code.UNAVAILABLE, f"the request was refused: {body[:200]!r}")
