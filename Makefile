@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run evaluate train test lint format typecheck
+.PHONY: setup run evaluate stress train test lint format typecheck
 
 setup: $(INSTALLED)
 
@@ -19,6 +19,9 @@ run: setup
 
 evaluate: setup
 	$(BIN)/python -m benchmarks.tabletop $(ARGS)
+
+stress: setup
+	$(BIN)/python -m benchmarks.stress $(ARGS)
 
 train: setup
 	$(BIN)/python -m worldsvc.adapters.tabletop.training $(ARGS)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
 from benchmarks.serving import serving
@@ -13,8 +14,8 @@ from benchmarks.tiny_wan import save_pipeline
 FRAMES, WIDTH, HEIGHT = 21, 320, 256
 
 
-def peak_growth(folder: str, frames: int) -> float:
-    """How far the server and its worker, together, rise above what they held before the job, in MiB."""
+def measure(folder: str, frames: int) -> np.ndarray:
+    """The peak resident memory of the server and its worker together, and how far that is above their idle level."""
     with serving(f"{folder}/wan") as (url, _), httpx.Client(base_url=url) as http:
         worker = psutil.Process(http.get("/stats").json()["workers"][0]["pid"])
 
@@ -31,15 +32,17 @@ def peak_growth(folder: str, frames: int) -> float:
             job = http.get(f"/v1/videos/{job['id']}").json()
         if job["status"] != "completed":
             raise SystemExit(job["error"])
-        print(f"{frames:4} frames: peak {peak / 2**20:.0f} MiB, which is {(peak - before) / 2**20:.0f} MiB above idle")
-        return (peak - before) / 2**20
+        above, seconds = (peak - before) / 2**20, job["inference_time_s"]
+        print(f"{frames:4} frames in {seconds:.0f} s: peak {peak / 2**20:.0f} MiB, which is {above:.0f} MiB above idle")
+        return np.array([peak, above])
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_pipeline("t2v", Path(folder, "wan"), heads=1, layers=1, vae_width=16)
-        short, long = (peak_growth(folder, frames) for frames in (FRAMES, 10 * FRAMES - 1))
-    print(f"{WIDTH}x{HEIGHT}, latents included: {100 * (long / short - 1):+.1f}% above idle")
+        short, long = (measure(folder, frames) for frames in (FRAMES, 10 * FRAMES - 1))
+    peak, above = 100 * (long / short - 1)
+    print(f"{WIDTH}x{HEIGHT}, with latents: the peak changes by {peak:+.1f}%, and its part above idle by {above:+.1f}%")
 
 
 if __name__ == "__main__":

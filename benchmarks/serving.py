@@ -14,8 +14,7 @@ import httpx
 @contextlib.contextmanager
 def serving(*arguments: str) -> Iterator[tuple[str, float]]:
     """Yields its address, and the seconds that it took to be ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, started = f"http://127.0.0.1:{port}", time.perf_counter()
     command = [sys.executable, "-m", "worldsvc", "serve", "--port", str(port)]
     with (
@@ -31,6 +30,11 @@ def serving(*arguments: str) -> Iterator[tuple[str, float]]:
             yield url, time.perf_counter() - started
         finally:
             process.terminate()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _ready(http: httpx.Client, url: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -58,6 +59,9 @@ class Server:
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=PATIENCE_S)
         return self
 
+    def kill_worker(self, number=signal.SIGKILL):
+        os.kill(until(lambda: self.stats()["workers"][0]["pid"]), number)
+
     def __exit__(self, *_):
         self.http.close()
         self.process.terminate()
@@ -86,7 +90,7 @@ class Server:
 
     def _announced(self):
         assert self.process.poll() is None, self.log
-        return re.search(r"serving .* at http://\S+:(\d+)", self.log)
+        return re.search(r"serving .* at https?://\S+:(\d+)", self.log)
 
 
 class Robot:

@@ -1,7 +1,6 @@
 """What an operator sees and does: health, memory, failures, and stopping."""
 
 import json
-import os
 import signal
 
 import psutil
@@ -108,17 +107,6 @@ def test_bytes_stay_bounded_over_a_thousand_steps_and_are_freed(tmp_path):
         assert max(sizes) == max(sizes[:20]) > 0
         robot.ask({"endpoint": "reset"})
         assert server.stats()["total_nbytes"] == 0
-
-
-def test_a_dead_worker_is_replaced_and_its_sessions_say_that_they_are_lost():
-    with Server(PUPPET) as server, server.robot(OMNI) as robot:
-        robot.infer("a")
-        os.kill(server.stats()["workers"][0]["pid"], signal.SIGKILL)
-        until(lambda: server.http.get("/readyz").status_code == 503)
-        assert server.http.get("/healthz").status_code == 200
-        assert "was lost" in robot.infer("a")["message"]
-        assert robot.infer("a").item() == 1
-        assert server.stats()["workers"][0]["restarts"] == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from benchmarks.tabletop import held_directions
 from tests.browser import chromium
-from tests.servers import PATIENCE_S, until
+from tests.servers import PATIENCE_S, Server, until
 from worldsvc.adapters.tabletop import world
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -106,3 +106,27 @@ def test_a_one_shot_video_is_made_played_and_deleted(page):
     video.evaluate("video => video.pause()")
     page.get_by_role("button", name="Delete").click()
     expect(page.locator("#video-jobs li")).to_have_count(0)
+
+
+def test_rewind_brings_the_pusher_back(page, server):
+    until(lambda: server.stats()["sessions"][0]["marks"])
+    start = page.evaluate(PUSHER)
+    key = "d" if start[0] < 0.5 else "a"
+    page.keyboard.down(key)
+    until(lambda: abs(page.evaluate(PUSHER)[0] - start[0]) > 0.1)
+    page.keyboard.up(key)
+
+    def is_back():
+        page.get_by_role("button", name="Rewind").click()
+        return np.abs(np.subtract(page.evaluate(PUSHER), start)).max() < 0.02
+
+    until(is_back)
+
+
+def test_the_page_asks_for_a_key(browser):
+    with Server("--api-key", "sécret/+", "--admin-key", "other") as server, browser.new_page() as page:
+        page.goto(str(server.http.base_url))
+        page.get_by_label("Key", exact=True).fill("sécret/+")
+        page.get_by_role("button", name="Connect").click()
+        expect(page.locator("#play-rate")).to_have_text(re.compile(r"\d"))
+        expect(page.locator("#memory-total")).to_have_text("needs the admin key")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from worldsvc.adapters.dreamzero import DreamZeroStateAdapter
 from worldsvc.state import LatentBuffer, SessionStateManager, device_bytes
-from worldsvc.state.ledger import Ledger
+from worldsvc.state.ledger import Holding, Ledger
 
 FRAME_BYTES = 4 * 3 * 2 * 2
 
@@ -62,7 +62,7 @@ def test_the_ledger_equals_a_fresh_walk(operations):
             ledger.forget(session_id)
         else:
             manager.get_or_create_session(session_id).put("held", [pool[index] for index in held])
-            ledger.record(session_id, manager.get_or_create_session(session_id))
+            ledger.record(session_id, Holding.of(manager.get_or_create_session(session_id)))
         totals, accounts = ledger.report()
         assert sum(totals.values()) == manager.stats()["total_nbytes"]
         for name, account in accounts.items():

@@ -1,12 +1,12 @@
 """A model that counts its steps, and that a test can hold up or break in mid-step. Found through its entry point."""
 
+import os
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
-from pydantic import BaseModel
 
 from worldsvc.engine.adapter import Adapter, MemoryPlan, Model, Progress
 from worldsvc.media.video import Video
@@ -19,16 +19,21 @@ STATE_BYTES = 4096
 class Puppet(Model):
     networks = torch.nn.Linear(1, 1)
 
+    def session_bytes(self, mode, inputs):
+        return STATE_BYTES
+
     def step(self, step, inputs):
         session = step.manager.get_or_create_session(step.session_id)
         count = session.get("count", torch.zeros(STATE_BYTES // 4)) + 1
         session.put("count", count)
-        if gate := inputs.get("gate"):
+        if (gate := inputs.get("gate")) and not step.replaying:
             Path(f"{gate}.reached").touch()
             while not Path(gate).exists():
                 time.sleep(0.01)
                 if not inputs.get("one_slice"):
                     yield
+        if inputs.get("fail") == "crash":
+            os._exit(1)
         if inputs.get("fail") == "bug":
             raise ZeroDivisionError("a secret detail")
         if inputs.get("fail") == "memory":
@@ -49,12 +54,6 @@ class Puppet(Model):
 
 
 class PuppetAdapter(Adapter):
-    class Options(BaseModel):
-        pass
-
-    def __init__(self, repository, options):
-        pass
-
     @staticmethod
     def recognises(repository):
         return bool(repository.find("config.json")) and repository.document("config.json") == {"model_type": "puppet"}
