@@ -31,6 +31,7 @@ with Client(*sys.argv[1:2]) as client, client.open(mode="play", image=frames[0])
 print(f"{len(frames)} frames; the last step took {chunk.timing['total_ms']:.0f} ms")
 if len(sys.argv) > 2:
     first, *others = (
-        Image.fromarray(frame).resize((256, 256), Image.Resampling.BICUBIC).quantize(32) for frame in frames
+        Image.fromarray(frame).resize((256, 256), Image.Resampling.BICUBIC).quantize(64, Image.Quantize.FASTOCTREE)
+        for frame in frames
     )
     first.save(sys.argv[2], save_all=True, append_images=others, duration=40, loop=0)

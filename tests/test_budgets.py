@@ -148,3 +148,28 @@ def test_500_clients_that_vanish_leave_nothing_behind(tmp_path):
         with server.robot(OMNI) as late:
             assert "expired after 2 s" in late.infer("visit 7", **seen)["message"]
             assert late.infer("visit 7", **seen).shape == (4, 2)
+
+
+def test_a_fork_steps_in_room_for_one_and_a_tight_disk_takes_a_long_session():
+    budgets = "--memory-budget", "cpu=2MiB", "--memory-budget", "disk=3600KiB"
+    with Server(*budgets) as server, Client(server.url) as client:
+        parent = client.open(image=IMAGE)
+        parent.step(actions=MOVES[0])
+        fork = parent.fork()
+        assert [fork.step(actions=MOVES[1]).index for _ in range(100)] == list(range(1, 101))
+        assert "disk budget" not in server.log
+
+
+def test_forks_share_after_a_crash_and_a_reconnected_clients_sessions_do_not_expire():
+    with Server("--session-ttl", 3) as server, Client(server.url) as client:
+        parent = client.open(image=IMAGE)
+        parent.step(actions=MOVES[0])
+        family, alone = [parent, parent.fork(), parent.fork()], server.stats()["total_nbytes"]
+        server.kill_worker()
+        client._loop._loop.call_soon_threadsafe(client._client._connection._socket.transport.abort)
+        with Client(server.url) as visitor:
+            abandoned = visitor.open(image=IMAGE).id
+        until(lambda: server.session(abandoned) is None)
+        for session in family:
+            session.set_prompt("this brings it back")
+        assert server.stats()["total_nbytes"] == alone

@@ -159,10 +159,11 @@ def test_damage_and_another_model_are_named_for_that_session_alone(tmp_path):
     ]:
         file.write_bytes(change(file.read_bytes()))
     with Server(PUPPET, "--state-dir", tmp_path) as server, server.robot(OMNI) as robot:
-        causes = {"cut": "cut short", "flipped": "corrupt", "newer": "version 2", "tensor": "tensors is corrupt"}
+        causes = {"cut": "cut short", "flipped": "corrupt", "tensor": "tensors is corrupt"}
         for name, cause in causes.items():
             assert cause in robot.infer(name)["message"]
             assert robot.infer(name).item() == 1
+        assert all("version 2" in robot.infer("newer")["message"] for _ in range(2)) and journals["newer"].exists()
         assert all("another model" in robot.infer("other model")["message"] for _ in range(2))
         assert [robot.infer(name).item() for name in ("unanswered", "whole")] == [3, 3]
     with Server("--state-dir", tmp_path) as server:

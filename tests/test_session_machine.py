@@ -188,3 +188,12 @@ def test_forks_parked_on_the_host_come_back_shared_and_unchanged(tmp_path, devic
     assert (actions[0] == actions[1]).all()
     if device == "cpu":  # A GPU draws other noise.
         assert_matches(actions[0], 1)
+
+
+def test_a_step_that_was_journalled_but_reported_as_failed_is_taken_back():
+    machine = Machine()
+    machine.start(persist=True)
+    before = machine.pick(0)
+    machine.step(0, times=1)
+    machine.crash()
+    assert machine.run(changed(before, steps=1), "step", previous=before.change)["actions"].item() == 1

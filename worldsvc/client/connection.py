@@ -118,8 +118,8 @@ class Connection:
         deadline, pause = time.monotonic() + self._reconnect_for, 0.02
         while time.monotonic() < deadline:
             try:
-                await self._dial()
-            except ServiceError:
+                await asyncio.wait_for(self._dial(), deadline - time.monotonic())
+            except (ServiceError, TimeoutError):
                 return False
             except ConnectionError:
                 await asyncio.sleep(pause := min(2 * pause, 1))
@@ -129,7 +129,8 @@ class Connection:
 
     def _resend(self) -> None:
         """In a task of its own, because the replies must be read meanwhile."""
-        messages = [data for resumption in self.resumptions.values() for data in resumption.values()]
+        messages = [self.encode("attach", session=session_id) for session_id in self.positions]  # Or they would expire.
+        messages += [data for resumption in self.resumptions.values() for data in resumption.values()]
         messages += [data for data, _ in self._waiting.values()]
 
         async def send_all(socket: ClientConnection) -> None:

@@ -84,7 +84,7 @@ class Engine:
     async def change(self, session: Session, op: str, updates: dict[str, Any], **arguments: Any) -> Message:
         """Make a change that is stored, with the facts after it. The caller holds the session's turn."""
         facts = session.facts.model_copy(update={"token": None, **updates, "change": secrets.token_hex(8)})
-        answer = await self.call(session, op, facts=facts.model_dump(), **arguments)
+        answer = await self.call(session, op, facts=facts.model_dump(), previous=session.facts.change, **arguments)
         session.facts = facts
         return answer
 
@@ -138,6 +138,8 @@ class Engine:
             problem = f"session {brief(expired[0].id)} expired after {ttl:g} s without a connection"
             await self.close(expired[0], ServiceError(Code.SESSION_EXPIRED, problem))
         for key, notice in list(self.registry.notices.items()):
+            if notice.error.code in (Code.STORAGE, Code.UNSUPPORTED_VERSION):
+                continue  # Nothing is wrong with its file: the next start, or a later release, can read it.
             if notice.stored and notice.since < time.monotonic() - ttl and self.registry.notices.get(key) is notice:
                 self.registry.notices[key] = Notice(notice.error, notice.facts)
                 await self._discard(key)

@@ -13,7 +13,7 @@ _STATUS: dict[str, int] = {
     **dict.fromkeys([Code.SESSION_EXPIRED, Code.SESSION_LOST], 410),
     Code.UNAUTHORIZED: 401,
     Code.FORBIDDEN: 403,
-    Code.SESSION_DAMAGED: 422,
+    **dict.fromkeys([Code.SESSION_DAMAGED, Code.UNSUPPORTED_VERSION], 422),
     Code.TOO_MANY_SESSIONS: 429,
     Code.OVER_BUDGET: 507,
     Code.TOO_LARGE: 413,

@@ -49,11 +49,11 @@ class RobotSessions:
         except ServiceError as error:
             used = self._used.get(name)
             # A refused first request leaves nothing behind. A session that has ended has now said so, and frees its
-            # id. But one that only lacks its model is kept until a reset, for the operator may bring that back.
+            # id. But one that the operator may yet bring back, say with its model, is kept until a reset.
             if used and (used.ended or (created and used.facts.steps == 0 and not used.turn.locked())):
                 del self._used[name]
                 await self._engine.close(used, "was refused")
-            if error.code != Code.MODEL_MISMATCH:
+            if error.code in (Code.SESSION_LOST, Code.SESSION_EXPIRED, Code.SESSION_DAMAGED):
                 await self._engine.dismiss(session_key(self._owner, name))
             raise
 

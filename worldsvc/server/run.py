@@ -100,8 +100,11 @@ def _allow_descriptors() -> None:
 
 async def _expire(engine: Engine, jobs: JobQueue) -> None:
     while True:
-        await jobs.expire()
-        await engine.expire()
+        try:
+            await engine.expire()
+            await jobs.expire()
+        except OSError as error:
+            log.error("something that has expired cannot be removed: %s", error)
         await asyncio.sleep(_SWEEP_EVERY_S)
 
 

@@ -6,7 +6,8 @@ import binascii
 import http.client
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,6 +18,7 @@ from starlette.types import Message
 
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief, one_line
+from worldsvc.slices import T
 
 IMAGE_FIELDS = (
     "input_reference",
@@ -27,6 +29,12 @@ IMAGE_FIELDS = (
 )
 
 _FETCH_WITHIN_S = 20
+_INTAKE = ThreadPoolExecutor(4, "intake")
+
+
+async def in_background(function: Callable[..., T], *arguments: object) -> T:
+    """On threads of their own, so that slow uploads cannot take those on which live steps are validated."""
+    return await asyncio.get_running_loop().run_in_executor(_INTAKE, function, *arguments)
 
 
 def limited(request: Request, limit: int = MAX_MESSAGE_BYTES) -> Request:
@@ -74,7 +82,7 @@ async def take_image(fields: dict[str, Any], hosts: Collection[str]) -> tuple[st
     if others:
         raise bad_input(name, f"give one start image, not {' and '.join(given)}")
     try:
-        return name, reference if isinstance(reference, bytes) else await asyncio.to_thread(_follow, reference, hosts)
+        return name, reference if isinstance(reference, bytes) else await in_background(_follow, reference, hosts)
     except (ValueError, RecursionError) as error:
         raise bad_input(name, one_line(error)) from error
 

@@ -19,7 +19,7 @@ from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.parsing import parse_input
 from worldsvc.protocol.videos import VideoParameters
-from worldsvc.server.uploads import read_fields, take_image
+from worldsvc.server.uploads import in_background, read_fields, take_image
 
 _MEDIA_TYPES = {".mp4": "video/mp4", ".npy": "application/octet-stream", ".jpg": "image/jpeg"}
 _POLL = {"openai-poll-after-ms": "250"}
@@ -38,24 +38,24 @@ class ContentQuery(BaseModel):
 
 async def create_video(request: Request) -> Response:
     """Queue a job."""
-    return JSONResponse(describe_job(await _submit(request, single=False)), headers=_POLL)
+    return JSONResponse(describe_job(await _submit(request, waits=False)), headers=_POLL)
 
 
 async def create_video_and_wait(request: Request) -> Response:
     """Run a job, and answer with the video itself. Hanging up cancels it, and nothing is kept."""
     jobs: JobQueue = request.app.state.jobs
-    job = await _submit(request, single=True)
-    waits = [asyncio.ensure_future(jobs.wait(job)), asyncio.ensure_future(request.receive())]
+    job = await _submit(request, waits=True)
+    endings = [asyncio.ensure_future(jobs.wait(job)), asyncio.ensure_future(request.receive())]
     try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if job.performance is None or job.status != "completed":
             raise ServiceError(**job.error or {"code": Code.UNKNOWN_JOB, "message": "the job was deleted"})
     except BaseException:
         await jobs.delete(job)
         raise
     finally:
-        for wait in waits:
-            wait.cancel()
+        for ending in endings:
+            ending.cancel()
     stages = {stage["name"]: stage["execution_time_ms"] / 1000 for stage in job.performance["stages"]}
     headers = {
         "X-Request-Id": job.id,
@@ -178,16 +178,17 @@ class _LastDownload(FileResponse):
             await self._jobs.delete(self._job)
 
 
-async def _submit(request: Request, single: bool) -> Job:
+async def _submit(request: Request, waits: bool) -> Job:
     engine: Engine = request.app.state.engine
     jobs: JobQueue = request.app.state.jobs
     fields = await read_fields(request)
+    jobs.check_room()
     image_field, image = await take_image(fields, engine.settings.image_host)
     asked = parse_input(VideoParameters, fields)
-    if single and asked.num_outputs_per_prompt > 1:
+    if waits and asked.num_outputs_per_prompt > 1:
         raise bad_input("num_outputs_per_prompt", "this route answers with one video; use /v1/videos for several")
-    video, _ = await asyncio.to_thread(prepare_request, asked, await engine.model(asked.model), image, image_field)
-    return jobs.submit(request.state.owner, video, image)
+    video, _ = await in_background(prepare_request, asked, await engine.model(asked.model), image, image_field)
+    return jobs.submit(request.state.owner, video, image, transient=waits)
 
 
 def _describe_model(engine: Engine, model: Description) -> dict[str, Any]:

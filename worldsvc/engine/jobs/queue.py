@@ -40,15 +40,14 @@ class JobQueue:
             raise ServiceError(Code.UNKNOWN_JOB, f"there is no video {brief(job_id)}; it may have expired")
         return self.jobs[job_id]
 
-    def submit(self, owner: str, request: VideoRequest, image: bytes | None) -> Job:
+    def check_room(self) -> None:
         if len(self.unfinished()) >= self._settings.max_jobs:
             raise ServiceError(Code.QUEUE_FULL, f"{self._settings.max_jobs} jobs are waiting already; try again later")
-        job = Job(
-            id=f"video_{time.time_ns():016x}{secrets.token_hex(8)}",
-            owner=owner,
-            request=request,
-            created_at=time.time(),
-        )
+
+    def submit(self, owner: str, request: VideoRequest, image: bytes | None, transient: bool) -> Job:
+        self.check_room()
+        job_id = f"video_{time.time_ns():016x}{secrets.token_hex(8)}"  # Ids sort by time.
+        job = Job(id=job_id, owner=owner, request=request, created_at=time.time(), transient=transient)
         try:
             self.store.create(job, image)
         except OSError as error:

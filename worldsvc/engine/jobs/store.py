@@ -25,6 +25,7 @@ class Job(BaseModel):
     completed_at: float | None = None
     expires_at: float | None = None
     starts: int = 0
+    transient: bool = False  # Its client waits on the request, so it does not outlive the server.
     error: dict[str, str] | None = None
     performance: dict[str, Any] | None = None
 
@@ -44,7 +45,10 @@ class JobStore:
         for folder in filter(Path.is_dir, self._folder.iterdir()):
             try:
                 job = Job.model_validate_json((folder / "job.json").read_bytes())
-                jobs.append(job.model_copy(update={"id": folder.name}))
+                if job.transient:
+                    shutil.rmtree(folder, ignore_errors=True)
+                else:
+                    jobs.append(job.model_copy(update={"id": folder.name}))
             except FileNotFoundError:  # Its creation or its deletion was cut short.
                 shutil.rmtree(folder, ignore_errors=True)
             except (OSError, ValidationError) as error:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from worldsvc.engine.state_folder import write_atomically
+from worldsvc.protocol.errors import Code
 
 VERSION = 1
 
@@ -21,6 +22,10 @@ _RECORD = struct.Struct("<QI")
 
 class DamagedError(Exception):
     """Stored data cannot be used. The message says why."""
+
+    def __init__(self, problem: str, code: str = Code.SESSION_DAMAGED) -> None:
+        super().__init__(problem)
+        self.code = code
 
 
 def size(records: Sequence[bytes]) -> int:
@@ -50,7 +55,9 @@ def parse(data: bytes) -> list[bytes]:
         raise DamagedError("its file is not a session's, or is cut short")
     _, version, committed, _ = _HEADER.unpack_from(data)
     if version != VERSION:
-        raise DamagedError(f"its file has format version {version}, and this release reads version {VERSION}")
+        raise DamagedError(
+            f"its file has format version {version}, and this release reads version {VERSION}", Code.UNSUPPORTED_VERSION
+        )
     if not data.startswith(_header(committed)):
         raise DamagedError("its file's header is corrupt")
     if len(data) < committed:

@@ -61,3 +61,7 @@ def freeze(value: object) -> Any:
 def thaw(frozen: Any, device: torch.device) -> Any:
     tree, tensors = frozen
     return trees.unflatten(tree, [copies.from_bytes(*each).to(device) for each in tensors])
+
+
+def newest(snapshot: Snapshot, changes: list[Change]) -> Record:
+    return changes[-1] if changes else snapshot

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from worldsvc.engine.facts import Facts
 from worldsvc.engine.loaded import Loaded
-from worldsvc.engine.sessions.records import Snapshot
+from worldsvc.engine.sessions.records import Change, Snapshot
 from worldsvc.engine.sessions.store import SessionStore
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.slices import Slices
@@ -55,6 +55,13 @@ class Resident:
         """Of the start inputs and the last reply, which are on the host."""
         values = [*self.start.values(), *(self.reply or {}).values()]
         return sum(getattr(value.get("data") if isinstance(value, dict) else value, "nbytes", 0) for value in values)
+
+    def take(self, change: Change, reply: dict[str, Any] | None) -> None:
+        """Keep what a change leaves besides tensors."""
+        if change.op not in ("note", "mark"):
+            self.reply = reply
+        if change.op == "open":
+            self.start = change.inputs
 
     def snapshot(self, tree: Any = None) -> Snapshot:
         return Snapshot(

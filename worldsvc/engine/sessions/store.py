@@ -54,7 +54,7 @@ class SessionStore:
                 snapshot, changes = decode(records)
             except (DamagedError, ServiceError) as error:
                 all_readable = False
-                yield path.stem, DamagedError(str(error))
+                yield path.stem, DamagedError(str(error), error.code)
             else:
                 self._adopt(path.stem, _File(journal.size(records), snapshot.blobs, len(changes)))
                 yield path.stem, (snapshot, changes)
@@ -90,15 +90,16 @@ class SessionStore:
         """
         key, named = snapshot.facts.key, {self._copies.name(each[0]): each for each in tensors or ()}
         missing = {name: each for name, each in named.items() if name not in self._blobs}
-        self._check_room(sum(tensor.nbytes for tensor, _ in missing.values()), 1 - _HEADROOM)
+        freed = self._freed_by_replacing(key, named.keys() | {blob.name for blob in snapshot.blobs})
+        self._check_room(sum(tensor.nbytes for tensor, _ in missing.values()) - freed, 1 - _HEADROOM)
         try:
             with _storage_errors():
                 written = {name: self._write_tensor(name, *each) for name, each in missing.items()}
                 if tensors is not None:
                     snapshot = snapshot.model_copy(update={"blobs": [written.get(n) or self._blobs[n] for n in named]})
                 records = [record.encode() for record in (snapshot, *changes)]
-                growth = journal.size(records) - (self._files[key].length if key in self._files else 0)
-                self._check_room(growth + sum(blob.nbytes for blob in written.values()), 1 - _HEADROOM)
+                growth = journal.size(records) + sum(blob.nbytes for blob in written.values()) - freed
+                self._check_room(growth, 1 - _HEADROOM)
                 journal.create(self._path(key), records)
         except BaseException:
             for name in missing:
@@ -117,6 +118,13 @@ class SessionStore:
     def remove(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
         self._release(self._files.pop(key, None))
+
+    def _freed_by_replacing(self, key: str, kept: set[str]) -> int:
+        if (file := self._files.get(key)) is None:
+            return 0
+        return file.length + sum(
+            each.nbytes for each in file.blobs if self._users[each.name] == 1 and each.name not in kept
+        )
 
     def _records(self, key: str) -> list[bytes]:
         return journal.parse(_read(self._path(key), "its file"))

@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from tests.servers import ROOT
+from worldsvc.adapters.tabletop import TabletopEnv
+from worldsvc.settings import Settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = [
+    pytest.param(code, id=page.name)
+    for page in PAGES
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("code", SNIPPETS)
+def test_each_snippet_runs(server, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("8000", str(server.port)), {"observation": TabletopEnv().reset(seed=0)[0]})
+    for job in server.http.get("/v1/videos").json()["data"]:
+        assert server.http.delete(f"/v1/videos/{job['id']}").is_success
+
+
+def test_links_lead_somewhere_and_every_setting_is_listed():
+    links = [(page, target) for page in PAGES for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
+    assert links and not [(page.name, target) for page, target in links if not (page.parent / target).exists()]
+    listed = (ROOT / "docs/configuration.md").read_text().replace("-", "_")
+    assert [name for name in Settings.model_fields if name not in listed] == []

@@ -1,0 +1,100 @@
+"""Making one session from another: by forking it, or through a file."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from worldsvc.engine.channel import Message
+from worldsvc.engine.facts import Facts
+from worldsvc.engine.loaded import Loaded
+from worldsvc.engine.sessions.archive import read_archive, write_archive
+from worldsvc.engine.sessions.journal import DamagedError
+from worldsvc.engine.sessions.records import Change, Snapshot, newest
+from worldsvc.engine.sessions.residency import Residency, Resident
+from worldsvc.engine.sessions.restoring import Restorer
+from worldsvc.engine.sessions.store import SessionStore
+from worldsvc.engine.timing import Timing
+from worldsvc.media.reduction import is_out_of_memory
+from worldsvc.protocol.errors import Code, ServiceError, brief
+from worldsvc.settings import Settings
+from worldsvc.slices import Slices
+from worldsvc.state.ledger import Holding
+
+
+def model_of(models: dict[str, Loaded], snapshot: Snapshot) -> Loaded:
+    matches = [loaded for loaded in models.values() if loaded.fingerprint == snapshot.fingerprint]
+    if not matches:
+        made_with = f"another model, dtype or options than any here (it was called {brief(snapshot.facts.model)})"
+        raise ServiceError(Code.MODEL_MISMATCH, f"session {brief(snapshot.facts.id)} was made with {made_with}")
+    return max(matches, key=lambda loaded: loaded.description.name == snapshot.facts.model)
+
+
+class Copier:
+    def __init__(
+        self,
+        models: dict[str, Loaded],
+        residency: Residency,
+        store: SessionStore,
+        restorer: Restorer,
+        settings: Settings,
+    ) -> None:
+        self._models, self._residency, self._store = models, residency, store
+        self._restorer, self._settings = restorer, settings
+
+    def fork(self, parent: Resident, facts: Facts) -> None:
+        if facts.key in self._residency.residents:
+            return
+        if parent.tier != "disk" and self._store.changes(parent.facts.key) and not parent.loaded.model.replays_cheaply:
+            with contextlib.suppress(ServiceError):  # Replayed journals share nothing after a restart. Snapshots do.
+                self._residency.save(parent)
+        if self._settings.persist or parent.tier == "disk":
+            self._store_as(facts, *self._store.read(parent.facts.key))
+        parent.forked = True
+        child = Resident(facts, parent.loaded, parent.tier, parent.start, parent.reply, forked=True, connected=True)
+        if child.tier != "disk":
+            session = self._residency.manager.get_or_create_session(facts.key)
+            session.replace(self._residency.manager.get_or_create_session(parent.facts.key).items())
+            self._residency.ledger.record(facts.key, Holding.of(session))
+        self._residency.residents[facts.key] = child
+
+    def _store_as(self, facts: Facts, snapshot: Snapshot, changes: list[Change], tensors: Any = None) -> None:
+        """Store another session's history under new facts."""
+        identity = {"id": facts.id, "owner": facts.owner}
+        for record in (snapshot, *changes):
+            record.facts = record.facts.model_copy(update=identity)
+        newest(snapshot, changes).facts = facts
+        self._store.write(snapshot, changes, tensors)
+
+    def export(self, resident: Resident, file: Path) -> None:
+        is_stored = self._settings.persist or resident.tier == "disk"
+        try:
+            if not is_stored:
+                self._residency.save(resident)
+            write_archive(self._store, resident.facts.key, file)
+        except OSError as error:
+            raise ServiceError(Code.STORAGE, f"the export cannot be written: {error.strerror}") from error
+        finally:
+            if not is_stored:
+                self._store.remove(resident.facts.key)
+
+    def import_(self, key: str, request: Message, timing: Timing) -> Slices[Message]:
+        """The session is restored at once, so that a file that cannot be used is refused now."""
+        snapshot, changes, tensors = read_archive(Path(request["file"]))
+        loaded = model_of(self._models, snapshot)
+        facts = newest(snapshot, changes).facts.model_copy(
+            update=request["identity"] | {"model": loaded.description.name}
+        )
+        if facts.mode not in loaded.description.modes:
+            raise DamagedError("its mode is not one of the model's")
+        self._store_as(facts, snapshot, changes, tensors)
+        del tensors
+        resident = self._residency.residents[key] = Resident(facts, loaded)
+        try:
+            yield from self._restorer.bring_in(resident, timing)
+        except BaseException as error:
+            self._residency.residents.pop(key, None)
+            self._store.remove(key)
+            if isinstance(error, ServiceError) or not isinstance(error, Exception) or is_out_of_memory(error):
+                raise
+            raise DamagedError("what it holds does not fit the model") from error
+        return {"facts": facts.model_dump()}
