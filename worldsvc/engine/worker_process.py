@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import socket
 import sys
 from pathlib import Path
@@ -47,6 +48,8 @@ class WorkerProcess:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "worldsvc.engine.worker_main", *map(str, descriptors)),
                 stdin=asyncio.subprocess.DEVNULL,
+                # With huge pages, torch takes far fewer faults on large tensors. It reads this when it is imported.
+                env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ},
                 pass_fds=descriptors,
                 start_new_session=True,
             )

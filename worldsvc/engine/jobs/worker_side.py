@@ -19,7 +19,7 @@ from worldsvc.settings import Settings
 from worldsvc.slices import Slices
 
 # While a job runs, larger blocks go back to the kernel at once. The holes that they leave would add up over a clip.
-_LARGE_BLOCK_BYTES = 8 << 20
+_LARGE_BLOCK_BYTES = 1 << 20
 
 
 class WorkerJobs:
@@ -39,6 +39,7 @@ class WorkerJobs:
             if self._device.type == "cpu":
                 limits.cap_allocations()
                 allocator.keep_freed_memory(blocks_up_to=_LARGE_BLOCK_BYTES)
+                allocator.release_freed_memory()
             video = VideoRequest.model_validate(request["video"])
             self._running[key] = self._models[video.model].generate(video, request["image"], request["output"], timing)
         for report in self._running[key]:
@@ -50,6 +51,8 @@ class WorkerJobs:
                 return {"progress": report.share}
             else:
                 with timing.aside("transfer"):
+                    if report.tensor.nbytes >= _LARGE_BLOCK_BYTES:
+                        allocator.release_freed_memory()
                     reduce = self._settings.device_reduction and not request["as_float"]
                     return {"frames": as_payload(prepare_for_transport(report, reduce))}
         return {"peak_bytes": self._peaks[key]}
