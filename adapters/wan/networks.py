@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 from torch import nn
-from transformers import CLIPVisionConfig, T5Config, UMT5Config
 
 from worldsvc.adapters.wan.config import WanConfig
 from worldsvc.diffusion import loading
@@ -48,6 +47,8 @@ class Networks(nn.Module):
     """Each child is named after its folder."""
 
     def __init__(self, config: WanConfig, workspace: Workspace | None = None) -> None:
+        from transformers import CLIPVisionConfig, T5Config, UMT5Config  # Slow to import.
+
         super().__init__()
         self.experts = [WanTransformer(sizes, workspace) for sizes in config.experts.values()]
         for folder, expert in zip(config.experts, self.experts, strict=True):

@@ -3,13 +3,16 @@
 import copy
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import CLIPVisionConfig, CLIPVisionModel
 
 from worldsvc.diffusion.loading import Source, renamed
+
+if TYPE_CHECKING:  # It takes seconds to import.
+    from transformers import CLIPVisionConfig, CLIPVisionModel
 
 TOKENS = 257
 _SIZE = 224
@@ -35,7 +38,9 @@ class ClipConfig:
     vision_heads: int = 16
     vision_layers: int = 32
 
-    def for_transformers(self) -> CLIPVisionConfig:
+    def for_transformers(self) -> "CLIPVisionConfig":
+        from transformers import CLIPVisionConfig
+
         return CLIPVisionConfig(
             hidden_size=self.vision_dim,
             intermediate_size=4 * self.vision_dim,
@@ -47,8 +52,10 @@ class ClipConfig:
         )
 
 
-def vision_tower(config: CLIPVisionConfig) -> CLIPVisionModel:
+def vision_tower(config: "CLIPVisionConfig") -> "CLIPVisionModel":
     """Wan reads the tokens before the last layer, so that layer and the final norm are not built."""
+    from transformers import CLIPVisionModel
+
     config = copy.copy(config)
     config.num_hidden_layers -= 1
     tower = CLIPVisionModel(config)

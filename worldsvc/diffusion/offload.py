@@ -13,13 +13,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from worldsvc.protocol.errors import StartupError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _ACTIVE: ContextVar["Offload | None"] = ContextVar("offload", default=None)
 
@@ -93,7 +95,7 @@ class Offload:
                         units[layer.weight] = unit
                         unit.parameters.append(layer.weight)
                     layer.register_forward_pre_hook(partial(self._enter, units[layer.weight]))
-            if isinstance(module, PreTrainedModel):  # An encoder is not needed again soon.
+            if _is_encoder(module):  # An encoder is not needed again soon.
                 module.register_forward_hook(lambda *_: self.release())
         return set(units)
 
@@ -172,7 +174,7 @@ def _components(network: nn.Module) -> list[tuple[nn.Module, list[list[Layer]]]]
     found: list[tuple[nn.Module, list[list[Layer]]]] = []
 
     def visit(module: nn.Module, groups: list[list[Layer]], is_inside_encoder: bool) -> None:
-        if isinstance(module, PreTrainedModel) and not is_inside_encoder:
+        if _is_encoder(module) and not is_inside_encoder:
             groups, is_inside_encoder = [], True
             found.append((module, groups))
             if _is_text_encoder(module):  # Its token table, and the layers that are tied to that.
@@ -190,5 +192,11 @@ def _components(network: nn.Module) -> list[tuple[nn.Module, list[list[Layer]]]]
     return [*found, (network, rest)] if rest else found
 
 
+def _is_encoder(module: nn.Module) -> TypeGuard["PreTrainedModel"]:
+    from transformers import PreTrainedModel  # Slow to import.
+
+    return isinstance(module, PreTrainedModel)
+
+
 def _is_text_encoder(module: nn.Module) -> bool:
-    return isinstance(module, PreTrainedModel) and module.main_input_name == "input_ids"
+    return _is_encoder(module) and module.main_input_name == "input_ids"

@@ -2,18 +2,23 @@
 
 import html
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ftfy
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import T5Config, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 from worldsvc.diffusion.loading import renamed
 from worldsvc.diffusion.transfers import to_device
 from worldsvc.protocol.errors import StartupError
 
+if TYPE_CHECKING:  # transformers takes seconds to import, which finding a model or refusing one should not.
+    from transformers import T5Config, UMT5Config
+
+_REMEMBERED_PROMPTS = 256
 _NATIVE_NAMES = {
     r"^umt5\.shared": "token_embedding",
     r"^umt5\.encoder\.final_layer_norm": "norm",
@@ -40,7 +45,9 @@ class TextConfig:
     num_layers: int = 24
     num_buckets: int = 32
 
-    def for_transformers(self) -> UMT5Config:
+    def for_transformers(self) -> "UMT5Config":
+        from transformers import UMT5Config
+
         return UMT5Config(
             vocab_size=self.vocab,
             d_model=self.dim,
@@ -54,7 +61,9 @@ class TextConfig:
 
 
 class TextEncoder(nn.Module):
-    def __init__(self, config: TextConfig | UMT5Config | T5Config) -> None:
+    def __init__(self, config: "TextConfig | UMT5Config | T5Config") -> None:
+        from transformers import T5Config, T5EncoderModel, UMT5EncoderModel
+
         super().__init__()
         sizes = config.for_transformers() if isinstance(config, TextConfig) else config
         self.umt5 = T5EncoderModel(sizes) if isinstance(sizes, T5Config) else UMT5EncoderModel(sizes)
@@ -78,8 +87,12 @@ class PromptTokenizer:
             raise StartupError(f"cannot read the tokenizer {file}: {error}") from error
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(length)
+        self._ids = lru_cache(_REMEMBERED_PROMPTS)(self._tokenize)  # Each step asks, and so does its reservation.
 
     def __call__(self, text: str) -> tuple[int, ...]:
         """The ids of the cleaned text, with the end token and without padding."""
+        return self._ids(text)
+
+    def _tokenize(self, text: str) -> tuple[int, ...]:
         cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
         return tuple(self._tokenizer.encode(cleaned).ids)

@@ -45,11 +45,12 @@ class WorkerMain:
         except StartupError as error:
             self._channel.send({"call": start["call"], "refusal": str(error)})
             threading.Event().wait()  # To end now would make the other ranks fail first, and for no stated reason.
+        gc.collect()
+        gc.freeze()  # Loading leaves a million objects that stay. Each collection that walked them would delay a step.
         if self._worker is not None:
             self._channel.send({"call": start["call"], **self._worker.introduction()})
             self._serve(self._worker)
         elif split is not None:
-            gc.collect()  # All but the transformers.
             devices.rest(self._device)
             self._channel.send({"call": start["call"], "device": str(self._device)})
             split.follow()
