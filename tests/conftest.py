@@ -31,7 +31,7 @@ def gradients(no_gradients):
 
 @pytest.fixture(scope="session")
 def shared_server():
-    with Server("tabletop", CHECKPOINT, PUPPET) as server:
+    with Server("tabletop", CHECKPOINT, PUPPET, cold=True) as server:
         yield server
 
 

@@ -35,7 +35,7 @@ def main(state, scratch):
     node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     flags = ["--ray-address", cluster.address, "--state-dir", state, "--memory-budget", "cpu=64MiB"]
-    with Server(CHECKPOINT, *flags) as server, server.robot() as robot:
+    with Server(CHECKPOINT, *flags, cold=True) as server, server.robot() as robot:
 
         def alive():
             return [each["alive"] for each in server.stats()["workers"]]

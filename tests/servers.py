@@ -1,28 +1,55 @@
 """Real server processes on loopback, and a client of the RoboArena kind."""
 
+import atexit
+import contextlib
+import functools
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import torch
 from openpi_client import msgpack_numpy
 from websockets.sync.client import connect
 
+from worldsvc.engine.workers import launching
 from worldsvc.testing.server import PATIENCE_S, ServerProcess
 from worldsvc.testing.server import until as until
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = ROOT / "tests/plugin"
+PRELOADING = ROOT / "tests/preloading"
 PUPPET = PLUGIN / "model"
 WORLDSVC = Path(sys.executable).with_name("worldsvc")
 OMNI = "/v1/realtime/robot/openpi"
 
 
-def environment(**extra):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WORLDSVC_")}
+def environment(cold=False, **extra):
+    """Workers are forked, unless they are to start `cold`, as a user's do, or a library must read these variables."""
+    dropped = ("WORLDSVC_", "PYTHONDONTWRITEBYTECODE")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     # One thread each, because several servers share the machine with the tests.
     own = {"PYTHONPATH": str(PLUGIN), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "160"}
-    return inherited | own | extra
+    cold = cold or not all(name.startswith("WORLDSVC_") for name in extra) or torch.cuda.is_available()
+    return inherited | own | extra | ({} if cold else forking())
+
+
+@functools.cache
+def forking():
+    """Start the forker, and give the variables that lead a server to it."""
+    atexit.register((stack := contextlib.ExitStack()).close)
+    address = f"{stack.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/forker"  # A socket's path must be short.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        command = [sys.executable, "-P", PRELOADING / "forker.py", str(listener.fileno())]
+        variables = launching.environment() | environment(cold=True)
+        stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, pass_fds=[listener.fileno()])
+        )
+    return {"FORKER": address, "PYTHONPATH": f"{PLUGIN}{os.pathsep}{PRELOADING}"}
 
 
 def worldsvc(*arguments, **variables):

@@ -1,13 +1,22 @@
 """Every family keeps the contract."""
 
+import os
 from typing import ClassVar
+from unittest import mock
 
 import pytest
 
 from benchmarks.tiny_wan import save_pipeline
 from tests.dreamzero import CHECKPOINT
 from tests.releases import SMALL, write_matrix_game, write_self_forcing
+from tests.servers import environment
 from worldsvc.testing import AdapterContract
+
+
+@pytest.fixture(scope="module", autouse=True)
+def variables_of_our_servers():
+    with mock.patch.dict(os.environ, environment(), clear=True):
+        yield
 
 
 def model_fixture(write):

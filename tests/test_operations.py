@@ -111,7 +111,7 @@ def test_bytes_stay_bounded_over_a_thousand_steps_and_are_freed(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_server_stopped_in_mid_step_leaves_no_process(tmp_path, number):
-    with Server(PUPPET) as server, server.robot() as robot:
+    with Server(PUPPET, cold=True) as server, server.robot() as robot:
         worker = psutil.Process(server.stats()["workers"][0]["pid"])
         hold(robot, "a", tmp_path / "gate", one_slice=True)
         server.process.send_signal(number)

@@ -88,5 +88,5 @@ def test_a_ray_cluster_follows_its_nodes(tmp_path):
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make namespaces")
     command = [*isolated, sys.executable, "-m", "tests.ray_cluster", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment(), timeout=400)
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment(cold=True), timeout=400)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
