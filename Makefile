@@ -3,7 +3,7 @@ BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
 INSTALLED := .venv/.installed
 
-.PHONY: setup run bench gpu-check gpu-test evaluate stress train test test-vision perf lint format typecheck
+.PHONY: setup run bench gpu-check gpu-test evaluate soak fuzz stress train test test-slow test-vision perf lint format typecheck
 
 setup: $(INSTALLED)
 
@@ -32,6 +32,12 @@ gpu-test:
 evaluate: setup
 	$(BIN)/python -m benchmarks.tabletop $(ARGS)
 
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: setup
+	$(BIN)/pytest tests/test_fuzzing.py tests/test_codec.py --hypothesis-profile fuzz $(ARGS)
+
 stress: setup
 	$(BIN)/python -m benchmarks.stress $(ARGS)
 
@@ -39,7 +45,10 @@ train: setup
 	$(BIN)/python -m worldsvc.adapters.tabletop.training $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 # PyPI's torchvision needs PyPI's torch, so the families that use it have an environment of their own.
 test-vision:

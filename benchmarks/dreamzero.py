@@ -19,7 +19,8 @@ from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.text import PromptTokenizer
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Step, find_adapters
+from worldsvc.engine.adapter import Step
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.loaded import accelerate
 from worldsvc.settings import Settings
 from worldsvc.slices import finish

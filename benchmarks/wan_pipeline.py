@@ -13,7 +13,8 @@ from transformers import UMT5Config, UMT5EncoderModel
 from benchmarks.comparing import Machine, agree, counted, report
 from benchmarks.tiny_wan import tokenizer
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Model, Timing, find_adapters
+from worldsvc.engine.adapter import Model, Timing
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.loaded import accelerate
 from worldsvc.media.reduction import prepare_for_transport
 from worldsvc.media.video import Video

@@ -8,6 +8,8 @@ from typing import Any
 from worldsvc.state.accounting import Span, covered, spans
 from worldsvc.state.session import SessionState
 
+MARKS = "marks"  # The item in which the engine keeps a session's earlier states.
+
 
 @dataclass(frozen=True)
 class Holding:
@@ -22,7 +24,7 @@ class Holding:
         held: set[Span] = set()
         items: dict[str, int] = {}
         # What two items share is listed under the first, and marks are last.
-        for name, value in sorted(session.items().items(), key=lambda item: item[0] == "marks"):
+        for name, value in sorted(session.items().items(), key=lambda item: item[0] == MARKS):
             if new := spans(value) - held:
                 items[name] = sum(covered(new).values())
                 held |= new

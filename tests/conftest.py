@@ -8,6 +8,7 @@ from tests.servers import PUPPET, ROOT, Server
 from worldsvc.client import Client
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("fuzz", max_examples=4000, deadline=None, database=None, derandomize=False)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 

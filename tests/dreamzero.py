@@ -16,7 +16,8 @@ from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.adapters.dreamzero.weights import _locate
 from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Step, find_adapters
+from worldsvc.engine.adapter import Step
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.validation import validate
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.slices import finish

@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import functools
+import http.client
+import json
 import os
 import socket
 import subprocess
@@ -60,6 +62,13 @@ def worldsvc(*arguments, **variables):
 class Server(ServerProcess):
     def __init__(self, *arguments, **variables):
         super().__init__(arguments, environment(**variables))
+
+    @contextlib.contextmanager
+    def unanswered(self, path, body):
+        """A request whose client hangs up when the block ends."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            yield
 
     def robot(self, path="/", model=None):
         """Where it serves the DreamZero test checkpoint among others, that is the default."""

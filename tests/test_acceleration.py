@@ -13,7 +13,8 @@ from tests.releases import SMALL, write_matrix_game, write_self_forcing
 from worldsvc.diffusion import acceleration
 from worldsvc.diffusion.graphs import Graphs
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Step, find_adapters
+from worldsvc.engine.adapter import Step
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.loaded import Loaded, accelerate
 from worldsvc.engine.validation import validate
 from worldsvc.settings import Settings

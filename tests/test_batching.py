@@ -9,7 +9,7 @@ import torch
 
 from worldsvc.adapters.tabletop import TabletopEnv
 from worldsvc.adapters.tabletop.model import TabletopState
-from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.facts import Facts
 from worldsvc.engine.worker import Worker
 from worldsvc.settings import Settings

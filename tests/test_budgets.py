@@ -25,9 +25,11 @@ def tiers(server):
     return {session["id"]: session["tier"] for session in server.stats()["sessions"]}
 
 
-@pytest.mark.parametrize("persist", ["--persist", "--no-persist"])
-def test_twelve_episodes_match_the_vectors_under_a_budget_for_three(persist):
-    budget, events = 3 * DREAMZERO_BYTES, EVENTS if persist == "--persist" else EVENTS[:6]
+@pytest.mark.parametrize(
+    ("persist", "calls"), [("--persist", 2), ("--no-persist", 6), pytest.param("--persist", 19, marks=pytest.mark.slow)]
+)
+def test_twelve_episodes_match_the_vectors_under_a_budget_for_three(persist, calls):
+    budget, events = 3 * DREAMZERO_BYTES, EVENTS[:calls]
     with Server(CHECKPOINT, persist, "--memory-budget", f"cpu={budget}") as server, server.robot() as robot:
         for index, event in enumerate(events):
             if event["endpoint"] == "reset":
@@ -125,7 +127,8 @@ def test_the_planning_example(server):
     assert int(words[-1]) <= 4 < int(words[4]) / 3 and server.stats()["sessions"] == []
 
 
-def test_500_clients_that_vanish_leave_nothing_behind(tmp_path):
+@pytest.mark.parametrize("clients", [25, pytest.param(500, marks=pytest.mark.slow)])
+def test_clients_that_vanish_leave_nothing_behind(tmp_path, clients):
     def footprint():
         processes = psutil.Process(server.process.pid), psutil.Process(server.stats()["workers"][0]["pid"])
         segments = [each.path for process in processes for each in process.memory_maps() if "memfd" in each.path]
@@ -140,7 +143,7 @@ def test_500_clients_that_vanish_leave_nothing_behind(tmp_path):
 
     with Server("--memory-budget", "cpu=1700KiB", "--session-ttl", 2, "--state-dir", tmp_path) as server:
         before, seen = footprint(), TabletopEnv().reset(seed=0)[0]
-        for visit in range(500):
+        for visit in range(clients):
             with server.robot() as robot:
                 assert robot.infer(f"visit {visit}", **seen).shape == (4, 2)
                 robot.socket.socket.shutdown(2)

@@ -1,17 +1,24 @@
+import os
+import re
 import shutil
+import signal
 import socket
+import subprocess
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.dreamzero import CHECKPOINT
-from tests.servers import worldsvc
+from tests.hub import hub, unreachable_hub
+from tests.servers import PATIENCE_S, WORLDSVC, environment, worldsvc
 from worldsvc.protocol.errors import StartupError
 from worldsvc.protocol.sizes import parse_bytes
 from worldsvc.settings import read_settings
 
 
-def refusal(*arguments):
-    result = worldsvc(*arguments)
+def refusal(*arguments, **variables):
+    result = worldsvc(*arguments, **variables)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     return line
@@ -23,7 +30,7 @@ def test_an_incomplete_checkpoint_stops_start_up_with_one_line(tmp_path):
 
 
 def test_common_mistakes_get_one_line():
-    assert "no/such is not a folder" in refusal("plan", "no/such")
+    assert "did you mean tabletop?" in refusal("serve", "tabeltop", "--port", 0)
     assert "cuda:63" in refusal("plan", CHECKPOINT, "--device", "cuda:63")
     assert "KEY=VALUE" in refusal("serve", CHECKPOINT, "--option", "streaming")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -31,6 +38,31 @@ def test_common_mistakes_get_one_line():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         assert "cannot read /stats" in refusal("stats", "--port", silent.getsockname()[1])
+
+
+def test_a_hub_that_lacks_the_model_or_cannot_be_reached_gets_one_line(tmp_path):
+    variables = {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path)}
+    with hub(tmp_path) as (address, _):
+        line = refusal("plan", "gdhe17/Self-Forcin", HF_ENDPOINT=address, **variables)
+        assert "the hub has no such model" in line and "did you mean gdhe17/Self-Forcing?" in line
+    with unreachable_hub() as address:
+        assert "the hub cannot be reached" in refusal("plan", "some/model", HF_ENDPOINT=address, **variables)
+
+
+def test_loading_and_warming_up_are_announced(server):
+    assert re.search(r"loading \S+model.safetensors\n.*warming up tabletop.*serving", server.log, re.S)
+
+
+@pytest.mark.parametrize("command", ["serve --port 0", "generate --prompt red --frames 4097 --output video.mp4"])
+def test_ctrl_c_during_the_start_leaves_nothing(tmp_path, command):
+    options = {"cwd": tmp_path, "env": environment(cold=True), "text": True, "start_new_session": True}
+    with subprocess.Popen([WORLDSVC, *command.split()], stderr=subprocess.PIPE, **options) as process:
+        next(line for line in process.stderr if "loading" in line)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        assert "Traceback" not in process.communicate(timeout=PATIENCE_S)[1]
+    assert workers and not psutil.wait_procs(workers, PATIENCE_S)[1]
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch):
@@ -46,8 +78,23 @@ def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch)
 
 def test_a_wrong_key_in_the_file_is_named(tmp_path):
     (tmp_path / "worldsvc.toml").write_text("prot = 1")
-    with pytest.raises(StartupError, match=r"worldsvc.toml: prot: unknown key"):
+    with pytest.raises(StartupError, match=r"worldsvc.toml: prot: unknown key; did you mean port"):
         read_settings({}, tmp_path / "worldsvc.toml")
+
+
+def test_a_file_in_utf_16_is_told_to_be_utf_8(tmp_path):
+    (tmp_path / "worldsvc.toml").write_text("port = 1", encoding="utf-16")
+    with pytest.raises(StartupError, match="save it as UTF-8"):
+        read_settings({}, tmp_path / "worldsvc.toml")
+
+
+def test_variables_as_people_type_them(monkeypatch, caplog):
+    monkeypatch.setenv("WORLDSVC_MEMORY_BUDGET", "cpu=4 GiB disk=8gb")
+    monkeypatch.setenv("WORLDSVC_STATE_DIR", "~/state")
+    monkeypatch.setenv("WORLDSVC_API_KEYS", "a-secret")
+    settings = read_settings({})
+    assert (settings.memory_budget, settings.state_dir) == ({"cpu": 4 << 30, "disk": 8 << 30}, Path.home() / "state")
+    assert caplog.messages == ["WORLDSVC_API_KEYS is ignored; did you mean WORLDSVC_API_KEY?"]
 
 
 def test_sizes_are_read_as_people_type_them():

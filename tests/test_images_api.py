@@ -5,7 +5,6 @@ import io
 import json
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import av
 import httpx
@@ -21,7 +20,7 @@ from tests.videos import as_file, photo
 from worldsvc.adapters.tabletop import TabletopEnv
 from worldsvc.client import Client
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.protocol.errors import StartupError
 
 QUICK = {"prompt": "a fox", "size": "64x48", "num_inference_steps": 2, "seed": 1}
@@ -118,13 +117,11 @@ def test_a_session_steps_while_a_pipeline_runs_and_hanging_up_stops_that(studio)
         return [job for job in studio.stats()["jobs"] if job["status"] == "in_progress"]
 
     long, expected = QUICK | {"size": "1024x1024", "num_inference_steps": 200}, generate(studio)["data"]
-    with ThreadPoolExecutor() as threads, Client(studio.url) as client:
-        waiting = threads.submit(studio.http.post, "/v1/images/generations", json=long, timeout=3)
+    with studio.unanswered("/v1/images/generations", long), Client(studio.url) as client:
         until(running)
         with client.open(image=TabletopEnv().reset(seed=0)[0]["image"]) as session:
             assert session.step(actions=np.zeros((4, 2))).index == 0
         assert running()
-        assert isinstance(waiting.exception(), httpx.ReadTimeout)
     until(lambda: not running())
     assert generate(studio)["data"] == expected
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.servers import ROOT
 
-ANYWHERE = {"protocol", "slices"}
+ANYWHERE = {"protocol", "slices", "progress"}
 MAY_IMPORT = {
     "state": set(),
     "worldsvc/protocol": set(),
@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "worldsvc/engine": ANYWHERE | {"state", "media", "diffusion", "settings", "logs"},
     "worldsvc/server": ANYWHERE | {"engine", "media", "settings"},
     "worldsvc/client": ANYWHERE | {"media"},
-    "worldsvc/testing": ANYWHERE | {"client", "engine.adapter"},
+    "worldsvc/testing": ANYWHERE | {"client", "engine.adapter", "engine.discovery"},
     "adapters": ANYWHERE | {"engine.adapter", "diffusion", "media", "state"},
 }
 

@@ -12,7 +12,8 @@ from tests.videos import SMALL, frames_of
 from worldsvc.diffusion.lora import Loras
 from worldsvc.diffusion.offload import Offload
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Output, Timing, find_adapters
+from worldsvc.engine.adapter import Output, Timing
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.protocol import images
 from worldsvc.protocol.loras import LoraUse
 from worldsvc.slices import finish

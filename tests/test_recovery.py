@@ -14,7 +14,7 @@ from tests.servers import OMNI, PUPPET, ROOT, Server, environment, until
 from tests.test_operations import hold
 from worldsvc.adapters.tabletop import TabletopEnv
 from worldsvc.client import Client, ServiceError
-from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.facts import session_key
 
 IMAGE = TabletopEnv().reset(seed=0)[0]["image"]

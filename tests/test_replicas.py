@@ -82,6 +82,7 @@ def test_draining_needs_no_persistence():
         play(robot, [2])
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_follows_its_nodes(tmp_path):
     """In a network namespace of its own, where there is nothing but loopback."""
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]

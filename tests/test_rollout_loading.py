@@ -9,14 +9,14 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from tests.dreamzero import released_shapes
-from tests.hub import hub
+from tests.hub import hub, unreachable_hub
 from tests.releases import GAME_FILES, MATRIX_GAME, SELF_FORCING, read, write_matrix_game, write_self_forcing
 from tests.servers import Server, worldsvc
 from worldsvc.adapters.rollout import release
 from worldsvc.diffusion import native
 from worldsvc.diffusion.loading import Stored
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.protocol.errors import StartupError
 
 BASE, GAME = "Wan-AI/Wan2.1-T2V-1.3B", "Skywork/Matrix-Game-2.0"
@@ -59,6 +59,7 @@ def test_each_hub_id_downloads_just_what_it_needs_and_then_works_offline(tmp_pat
         downloads.clear()
         with Server(*models, HF_HUB_OFFLINE="0", **variables) as server:
             assert [each["id"] for each in server.http.get("/v1/models").json()["data"]] == models[:5]
+            assert f"downloading Wan2.1_VAE.pth of {GAME}" in server.log
     assert sorted(downloads) == sorted(
         [
             "gdhe17/Self-Forcing/checkpoints/self_forcing_dmd.pt",
@@ -74,8 +75,8 @@ def test_each_hub_id_downloads_just_what_it_needs_and_then_works_offline(tmp_pat
             f"{GAME}/models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth",
         ]
     )
-    with Server(*models, **variables) as server:
-        assert server.http.get("/readyz").is_success
+    with unreachable_hub() as variables["HF_ENDPOINT"], Server(*models, HF_HUB_OFFLINE="0", **variables) as server:
+        assert server.http.get("/readyz").is_success and "Retrying" not in server.log
 
 
 def released_tensors(vectors, name):

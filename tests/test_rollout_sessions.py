@@ -13,7 +13,8 @@ from tests.videos import as_file, frames_of, photo, post
 from worldsvc.client import Client, ServiceError
 from worldsvc.diffusion.vae.names import diffusers_name
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Step, find_adapters
+from worldsvc.engine.adapter import Step
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.media.images import fit
 from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager
@@ -63,6 +64,7 @@ def test_chunks_between_other_work_equal_a_whole_clip_decode(worlds, client, nam
     assert np.abs(np.concatenate(frames) - expected).max() < 0.51
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", START)
 def test_a_session_runs_past_latent_frame_1100_with_flat_bytes(worlds, client, name):
     session, sizes = client.open(model=name, **START[name]), set()

@@ -53,7 +53,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, persist):
         self.folder, self.persist, self.expected = tempfile.TemporaryDirectory(), persist, {}
         (self.loaded,) = load_models(
-            [PuppetAdapter(Repository(PLUGIN / "model"), {})], CPU, torch.float32, Workspace(), Settings(), PLUGIN
+            [PuppetAdapter(Repository(PLUGIN / "model"), {})], CPU, torch.float32, Workspace(), Settings()
         )
         self.loaded.model.journal_length = 3
         self.boot()

@@ -9,7 +9,6 @@ import signal
 import socket
 import threading
 
-import httpx
 import numpy as np
 import openai
 import pytest
@@ -125,10 +124,8 @@ def test_a_job_that_runs_out_of_memory_fails_alone(server, sdk, how):
 
 
 def test_hanging_up_on_the_sync_route_cancels_the_job(server, tmp_path):
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post(
-            "/v1/videos/sync", json={"model": "puppet", "prompt": f"wait for {tmp_path}/never"}, timeout=0.5
-        )
+    with server.unanswered("/v1/videos/sync", {"model": "puppet", "prompt": f"wait for {tmp_path}/never"}):
+        until(lambda: [job["status"] for job in server.stats()["jobs"]] == ["in_progress"])
     until(lambda: server.stats()["jobs"] == [])
 
 
@@ -251,6 +248,6 @@ def test_generate_writes_each_format_and_names_mistakes(tmp_path):
         (["--output", tmp_path / "out.gif", "--frames", 0], "--frames"),
         (["--output", tmp_path / "out.gif", "--image", tmp_path / "absent.png"], "--image"),
     ]:
-        (line,) = worldsvc("generate", "--prompt", "red", *arguments).stderr.splitlines()
-        assert cause in line
+        *progress, line = worldsvc("generate", "--prompt", "red", *arguments).stderr.splitlines()
+        assert cause in line and all(" INFO " in each for each in progress)
     assert [file.name for file in tmp_path.iterdir()] == ["out.mp4"]

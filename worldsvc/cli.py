@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from worldsvc.logs import configure_logging
 from worldsvc.protocol.errors import StartupError
 
 app = typer.Typer(
@@ -108,12 +109,10 @@ def serve(
     """Run the server. Each flag can also be set as a WORLDSVC_* variable."""
     import asyncio
 
-    from worldsvc.logs import configure_logging
     from worldsvc.server import run
     from worldsvc.settings import read_settings
 
     settings = read_settings({name: value for name, value in context.params.items() if name != "config"}, config)
-    configure_logging()
     asyncio.run(run.serve(settings))
 
 
@@ -268,6 +267,7 @@ def record(log: Log, baseline: BaselineFile, scenario: ScenarioName = None, plat
 
 
 def main() -> None:
+    configure_logging()
     try:
         app()
     except StartupError as error:

@@ -1,18 +1,21 @@
 """The server's settings, read in one place: defaults, then a TOML file, then WORLDSVC_* variables, then flags."""
 
+import logging
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator
 
 from worldsvc.protocol.errors import StartupError, one_line
-from worldsvc.protocol.parsing import parse
+from worldsvc.protocol.parsing import parse, suggestion
 from worldsvc.protocol.sizes import parse_bytes
 
+log = logging.getLogger(__name__)
 _PREFIX = "WORLDSVC_"
 
 
@@ -35,7 +38,11 @@ def _pairs(value: object) -> object:
 
 
 def _sizes(value: object) -> object:
-    pairs = _pairs(value)
+    """A size may have a space before its unit, also among the words of a variable."""
+    words = re.split(r"\s+(?=\S+=)", re.sub("[\"']", "", value).strip()) if isinstance(value, str) else value
+    if isinstance(words, list | tuple) and not all("=" in str(word) for word in words):
+        raise ValueError("expected DEVICE=SIZE, such as cpu=4GiB")
+    pairs = _pairs(words)
     return {device: parse_bytes(size) for device, size in pairs.items()} if isinstance(pairs, dict) else pairs
 
 
@@ -44,6 +51,7 @@ def _keys(value: object) -> object:
     return value.split() if isinstance(value, str) else value
 
 
+_Path = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111  That one can raise.
 _Key = Annotated[str, Field(pattern=r"^\S+$")]
 ParallelMode = Literal["guidance", "ulysses", "ring", "tensor", "fsdp"]
 
@@ -60,7 +68,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     option: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
     robot_reply: Literal["array", "map"] = "array"
     max_sessions: int = Field(4096, ge=1)
-    state_dir: Path | None = None
+    state_dir: _Path | None = None
     max_sessions_per_key: int = Field(1024, ge=1)
     max_connections: int = Field(4096, ge=1)
     memory_budget: Annotated[dict[str, int], BeforeValidator(_sizes)] = {}
@@ -71,8 +79,8 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     admin_key: _Key | None = Field(None, repr=False)
     allow_unauthenticated: bool = False
     allow_origin: Annotated[list[str], BeforeValidator(_words)] = []
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+    tls_cert: _Path | None = None
+    tls_key: _Path | None = None
     max_jobs: int = Field(32, ge=1)
     job_ttl: float = Field(86400, gt=0, allow_inf_nan=False)
     image_host: Annotated[list[str], BeforeValidator(_words)] = []
@@ -84,14 +92,18 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     offload: Literal["none", "components", "text-encoder", "layers"] = "none"
     offload_to: Literal["host", "disk"] = "host"
     prefetch: int = Field(1, ge=0)
-    lora_dir: Path | None = None
+    lora_dir: _Path | None = None
     lora: Annotated[list[str], BeforeValidator(_words)] = []
-    perf_log: Path | None = None
+    perf_log: _Path | None = None
 
     @property
     def degree(self) -> int:
         """How many devices one worker has."""
         return next(iter(self.parallel.values()), 1)
+
+    @property
+    def moves_transformer(self) -> bool:
+        return self.offload in ("components", "layers")
 
     @field_validator("parallel")
     @classmethod
@@ -118,14 +130,37 @@ def read_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         }
         for name, value in parse(Settings, given, origin).model_dump(exclude_unset=True).items():
             merged[name] = merged.get(name, {}) | value if isinstance(value, dict) and name != "parallel" else value
-    return Settings.model_validate(merged)
+    settings = Settings.model_validate(merged)
+    _check_combinations(settings)
+    _mention_mistyped_variables()
+    return settings
+
+
+def _check_combinations(settings: Settings) -> None:
+    accelerated = settings.fp8 or settings.cuda_graphs or settings.compile
+    if settings.parallel and (accelerated or settings.offload != "none"):
+        raise StartupError("--parallel cannot go with --offload, --fp8, --cuda-graphs or --compile")
+    if accelerated and settings.moves_transformer:
+        raise StartupError(f"--offload {settings.offload} cannot go with --fp8, --cuda-graphs or --compile")
+    if settings.tls_key and not settings.tls_cert:
+        raise StartupError("--tls-key needs --tls-cert")
+
+
+def _mention_mistyped_variables() -> None:
+    """They are not refused, because other programs set such names too."""
+    known = [*Settings.model_fields, "config"]
+    for name in (each.removeprefix(_PREFIX) for each in os.environ if each.startswith(_PREFIX)):
+        if name.lower() not in known and (hint := suggestion(name, map(str.upper, known))):
+            log.warning("%s%s is ignored%s", _PREFIX, name, hint.replace("mean ", f"mean {_PREFIX}"))
 
 
 def _read_toml(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise StartupError(f"cannot read {path}: save it as UTF-8, which TOML requires") from error
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     return {key.replace("-", "_"): value for key, value in table.items()}

@@ -8,7 +8,7 @@ from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
 from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.diffusion import clip
-from worldsvc.diffusion.loading import parameter_bytes
+from worldsvc.diffusion.loading import weight_bytes
 from worldsvc.diffusion.vae import FRAMES_PER_LATENT, cache_elements
 from worldsvc.engine.adapter import MemoryPlan
 
@@ -53,5 +53,4 @@ def plan_session(
 
 def plan_weights(config: DreamZeroConfig, dtype: torch.dtype) -> dict[str, int]:
     with torch.device("meta"):
-        networks = Networks(config)
-    return {name: parameter_bytes(network, dtype) for name, network in networks.named_children()}
+        return weight_bytes(Networks(config), dtype)

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 
 from worldsvc.adapters.matrix_game.actions import ActionConfig, StatedActions
-from worldsvc.adapters.matrix_game.model import MODE, MatrixGameModel, Networks
+from worldsvc.adapters.matrix_game.model import MatrixGameModel, Networks
 from worldsvc.adapters.matrix_game.presets import BACKBONE, HUB_ID, PRESETS, TURN, Options
 from worldsvc.adapters.rollout import describing
+from worldsvc.adapters.rollout.model import MODE
 from worldsvc.adapters.rollout.release import File, load_vae, load_whole, vae_sizes
 from worldsvc.diffusion import loading, native
 from worldsvc.diffusion.clip import ImageEncoder
@@ -64,7 +65,7 @@ class MatrixGameAdapter(Adapter):
         items = {name: size * count for name, count in networks.session_elements(options).items()}
         each = networks.elements(options.size)
         return MemoryPlan(
-            weights=describing.weight_bytes(networks, dtype),
+            weights=loading.weight_bytes(networks, dtype),
             items=items,
             session=sum(items.values()),
             on_request={},

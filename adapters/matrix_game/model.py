@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldsvc.adapters.matrix_game.actions import ActionConfig, ActionModules, Steering
 from worldsvc.adapters.matrix_game.presets import Options
-from worldsvc.adapters.rollout.model import RolloutModel, RolloutNetworks, RolloutState
+from worldsvc.adapters.rollout.model import MODE, RolloutModel, RolloutNetworks, RolloutState
 from worldsvc.diffusion import clip
 from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.conditioning import extend_with_grey, with_mask
@@ -29,8 +29,6 @@ from worldsvc.protocol.videos import VideoRequest
 from worldsvc.slices import Slices
 from worldsvc.state import SessionStateManager
 from worldsvc.state.view import Item
-
-MODE = "play"
 
 
 class GameState(RolloutState):

@@ -1,6 +1,7 @@
 """The stock pipelines' entry point. diffusers is imported only when it is needed, as that takes seconds."""
 
 import importlib
+import logging
 import math
 import sys
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.protocol.images import ImageOffer
 from worldsvc.protocol.videos import VideoOffer
 
+log = logging.getLogger(__name__)
 _LIBRARIES = {
     "diffusers": "diffusers",
     "transformers": "transformers",
@@ -82,9 +84,12 @@ class PipelineAdapter(Adapter):
             if not sys.stderr.isatty():
                 library.utils.logging.disable_progress_bar()
 
+        log.info("loading %s", self._repository.location)
         kind: Any = getattr(diffusers, self._index["_class_name"])
         try:
-            pipeline = kind.from_pretrained(self._repository.source, dtype=dtype, use_safetensors=True)
+            pipeline = kind.from_pretrained(
+                self._repository.source, dtype=dtype, use_safetensors=True, local_files_only=self._repository.is_offline
+            )
         except Exception as error:  # Each of its parts has errors of its own, and none is documented.
             raise StartupError(f"{self._repository.location} cannot be loaded: {one_line(error)}") from error
         networks = nn.ModuleDict({n: each for n, each in pipeline.components.items() if isinstance(each, nn.Module)})

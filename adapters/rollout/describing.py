@@ -4,13 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from pydantic import BaseModel
-from torch import nn
 
 from worldsvc.adapters.rollout.options import SIZE_MULTIPLE, RolloutOptions
 from worldsvc.adapters.rollout.release import File
-from worldsvc.diffusion.loading import parameter_bytes
 from worldsvc.diffusion.repository import fingerprint_of
 from worldsvc.diffusion.vae import FRAMES_PER_LATENT
 from worldsvc.protocol.videos import VideoOffer
@@ -26,10 +23,6 @@ def video_offer(options: RolloutOptions, **particulars: Any) -> VideoOffer:
         fixed=fixed,
         **particulars,
     )
-
-
-def weight_bytes(networks: nn.Module, dtype: torch.dtype) -> dict[str, int]:
-    return {name: parameter_bytes(network, dtype) for name, network in networks.named_children()}
 
 
 def fingerprint(files: Iterable[File], options: RolloutOptions, places: set[str], stated: BaseModel) -> str:

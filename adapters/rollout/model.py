@@ -19,6 +19,8 @@ from worldsvc.media.video import Video
 from worldsvc.slices import Slices
 from worldsvc.state.view import Item, SessionView
 
+MODE = "play"
+
 
 class RolloutState(SessionView):
     """Frames enter the cache after they have been answered, so it lags behind: up to `committed`, not `position`."""

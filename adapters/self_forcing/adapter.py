@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 
 from worldsvc.adapters.rollout import describing
+from worldsvc.adapters.rollout.model import MODE
 from worldsvc.adapters.rollout.release import File, load_vae, load_whole, vae_sizes
-from worldsvc.adapters.self_forcing.model import MODE, Networks, SelfForcingModel
+from worldsvc.adapters.self_forcing.model import Networks, SelfForcingModel
 from worldsvc.adapters.self_forcing.presets import BASE_MODEL, PRESETS, Options
 from worldsvc.diffusion import loading, native
 from worldsvc.diffusion.repository import Repository
@@ -64,7 +65,7 @@ class SelfForcingAdapter(Adapter):
         elif options.cache == "recache":
             note += " The workspace counts the second cache that a change of prompt builds."
         return MemoryPlan(
-            weights=describing.weight_bytes(networks, dtype),
+            weights=loading.weight_bytes(networks, dtype),
             items=items,
             session=sum(items.values()),
             on_request={},

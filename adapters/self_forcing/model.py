@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from worldsvc.adapters.rollout.model import RolloutModel, RolloutNetworks
+from worldsvc.adapters.rollout.model import MODE, RolloutModel, RolloutNetworks
 from worldsvc.adapters.self_forcing.caches import CACHES, anchors_kept
 from worldsvc.adapters.self_forcing.presets import Options
 from worldsvc.adapters.self_forcing.prompts import Prompts
@@ -23,8 +23,6 @@ from worldsvc.protocol.errors import bad_input
 from worldsvc.protocol.videos import VideoRequest
 from worldsvc.slices import Slices
 from worldsvc.state import SessionStateManager
-
-MODE = "play"
 
 
 class Networks(RolloutNetworks):

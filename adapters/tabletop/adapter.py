@@ -68,7 +68,7 @@ class TabletopAdapter(Adapter):
         with torch.device("meta"):
             networks = Networks(config)
         return MemoryPlan(
-            weights={name: loading.parameter_bytes(network, dtype) for name, network in networks.named_children()},
+            weights=loading.weight_bytes(networks, dtype),
             items=play | policy,
             session=max(sum(play.values()), sum(policy.values())),
             on_request={},

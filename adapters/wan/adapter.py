@@ -8,7 +8,7 @@ import torch
 from worldsvc.adapters.wan.config import PIPELINES, Options, read_config
 from worldsvc.adapters.wan.model import TEXT_LENGTH, WanModel
 from worldsvc.adapters.wan.networks import Networks, load_networks
-from worldsvc.diffusion.loading import parameter_bytes
+from worldsvc.diffusion.loading import weight_bytes
 from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.text import PromptTokenizer
 from worldsvc.diffusion.transformer import PATCH
@@ -58,8 +58,7 @@ class WanAdapter(Adapter):
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         with torch.device("meta"):
             networks = Networks(self._config)
-        weights = {name: parameter_bytes(network, dtype) for name, network in networks.named_children()}
-        return MemoryPlan(weights, items={}, session=0, on_request={}, workspace=0)
+        return MemoryPlan(weight_bytes(networks, dtype), items={}, session=0, on_request={}, workspace=0)
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> WanModel:
         tokenizer = PromptTokenizer(self._repository.file("tokenizer/tokenizer.json"), TEXT_LENGTH)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 STREAM_OPTIONS = ["--option", "size=48x32", "--option", "positions=relative", "--option", "window=7"]
 STREAMS = {"longlive": {"prompt": "red"}, "game": {"image": np.full((32, 48, 3), 90, np.uint8)}}
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")]
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,7 @@ def assert_equals_its_pipeline(server, folder, model, **request):
     assert np.abs(send(case, str(server.http.base_url))[0] - directly(case, folder)).max() <= 1
 
 
-@pytest.mark.parametrize("mode", ["guidance", "ulysses", "ring", "tensor", "fsdp"])
+@pytest.mark.parametrize("mode", ["guidance", "ulysses", "ring", slow("tensor"), slow("fsdp")])
 def test_each_mode_of_our_core_gives_the_same_results(mode, folder, alone):
     stock = (
         {"flux": {}, "z-image": {"negative_prompt": "a very long and blurry text " * 3}}
@@ -82,7 +84,7 @@ def test_each_mode_of_our_core_gives_the_same_results(mode, folder, alone):
         assert server.stats()["workers"][0]["restarts"] == 0
 
 
-@pytest.mark.parametrize("mode", ["guidance", "ring"])
+@pytest.mark.parametrize("mode", ["guidance", slow("ring")])
 def test_sessions_spill_and_outlive_a_dead_rank(mode):
     flags = ["--parallel", f"{mode}=2", "--option", "history=streaming", "--memory-budget", "cpu=4MiB"]
     with Server(CHECKPOINT, *flags) as server, server.robot() as robot:

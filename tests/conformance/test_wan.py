@@ -11,7 +11,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler, 
 from benchmarks.tiny_wan import VARIANTS, save_pipeline
 from tests.servers import Server, until, worldsvc
 from tests.videos import SMALL, as_file, frames_of, photo, post
-from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.protocol.errors import StartupError
 
 

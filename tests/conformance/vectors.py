@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from tests.releases import read
 from worldsvc.diffusion.workspace import Workspace
-from worldsvc.engine.adapter import Step, find_adapters
+from worldsvc.engine.adapter import Step
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager
 

@@ -61,10 +61,13 @@ class PuppetAdapter(Adapter):
     def describe(self):
         inputs = {"gate": Field(kind="text"), "fail": Field(kind="text"), "one_slice": Field(kind="flag")}
         policy = Mode(inputs=inputs, outputs={"actions": Field(kind="array", shape=(1, 1))})
+        camera = Mode(
+            inputs=inputs | {"camera": Field(kind="frames", shape=(1, 1, 3), any_size=True)}, outputs=policy.outputs
+        )
         return Description(
             name="puppet",
             family="puppet",
-            modes={"policy": policy},
+            modes={"policy": policy, "camera": camera},
             fps=100,
             video=VideoOffer(size=(16, 16), frames=2, image="unsupported"),
             robot_metadata={},

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -103,7 +102,7 @@ class Connection:
             while True:
                 with contextlib.suppress(ConnectionClosed):
                     while True:
-                        self._deliver(unpack(await self._socket.recv(decode=False), max_values=sys.maxsize))
+                        self._deliver(unpack(await self._socket.recv(decode=False), trusted=True))
                 if self._closing or not await self._redial():
                     return
                 self._resend()

@@ -68,21 +68,18 @@ async def _render(
     settings: Settings, fields: dict[str, Any], images: list[bytes], form: str, folder: Path
 ) -> list[Path]:
     log = PerformanceLog(settings.perf_log)
-    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with bar:
-        task = bar.add_task("loading", total=None)
-        worker = await WorkerProcess.start(await LocalLauncher(settings).launch(0), settings, folder)
-        try:
-            request = await _with_loras(_request(worker.models[0], fields, images, form), worker, settings)
-            for adjustment in request.adjustments:
-                print(adjustment, file=sys.stderr)
-            bar.update(task, description="generating", total=1)
-            files = [folder / f"{number}.{form}" for number in range(request.files)]
-            pictures = intake.decode_images(images, request)
+    worker = await WorkerProcess.start(await LocalLauncher(settings).launch(0), settings, folder)
+    try:
+        request = await _with_loras(_request(worker.models[0], fields, images, form), worker, settings)
+        for adjustment in request.adjustments:
+            print(adjustment, file=sys.stderr)
+        files = [folder / f"{number}.{form}" for number in range(request.files)]
+        with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+            task, pictures = bar.add_task("generating", total=1), intake.decode_images(images, request)
             rendering = Rendering("generate", request, pictures, lambda share: bar.update(task, completed=share))
             record = await rendering.run(worker, files)
-        finally:
-            await worker.stop()
+    finally:
+        await worker.stop()
     log.add(record)
     print(f"{_summary(request)} in {record['total_duration_ms'] / 1000:.1f} s, with seed {request.seed}")
     return files

@@ -11,7 +11,7 @@ from rich.markup import escape
 from rich.table import Table
 
 from worldsvc.engine import devices
-from worldsvc.engine.adapter import find_adapters
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.protocol.errors import ServiceError, StartupError
 from worldsvc.protocol.sizes import format_bytes, parse_bytes
 from worldsvc.settings import Settings

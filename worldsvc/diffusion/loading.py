@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from worldsvc.diffusion import offload
 from worldsvc.diffusion.repository import Repository
+from worldsvc.progress import tracked
 from worldsvc.protocol.errors import StartupError, one_line
 
 _HOST = torch.device("cpu")
@@ -114,7 +115,10 @@ def load(module: nn.Module, weights: Weights, locate: Locate, device: torch.devi
         sources[parameter] = source
     mover = offload.active()
     moving = mover.adopt(module) if mover else set()
-    for parameter, source in sorted(sources.items(), key=lambda pair: weights[pair[1].name].file):
+    by_file = sorted(sources.items(), key=lambda pair: weights[pair[1].name].file)
+    files = dict.fromkeys(weights[source.name].file for _, source in by_file)
+    others = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    for parameter, source in tracked(f"loading {next(iter(files), '')}{others}", by_file):
         # The copy cuts the tie to the mapped file, and to the rest of a tensor that is split.
         value = source.convert(weights[source.name].read(_HOST if parameter in moving else device)).to(dtype, copy=True)
         torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))  # Tied weights stay tied.
@@ -145,6 +149,10 @@ def renamed(name: str, rules: Mapping[str, str]) -> str:
 def parameter_bytes(module: nn.Module, dtype: torch.dtype) -> int:
     """What `load` will make of a module on the meta device."""
     return sum(p.numel() for p in module.parameters()) * dtype.itemsize + sum(b.nbytes for b in module.buffers())
+
+
+def weight_bytes(networks: nn.Module, dtype: torch.dtype) -> dict[str, int]:
+    return {name: parameter_bytes(network, dtype) for name, network in networks.named_children()}
 
 
 def tensors_of(module: nn.Module) -> Iterable[Tensor]:

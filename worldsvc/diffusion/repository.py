@@ -4,18 +4,23 @@ import contextlib
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
 import yaml
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
+from worldsvc.progress import Meter
 from worldsvc.protocol.errors import StartupError, one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SAMPLES, _SAMPLE_BYTES = 4096, 4096
+_HUB_TIMEOUT_S = 10
 MARKERS = ("config.json", "model_index.json")  # A checkpoint that describes itself has one of these.
 
 
@@ -36,11 +41,20 @@ class Repository:
         """What a library's `from_pretrained` takes."""
         return str(self._folder or self.location)
 
+    @cached_property
+    def is_offline(self) -> bool:
+        """Asked once. Without a network, the hub's library would try each file for half a minute."""
+        if self._folder is None:
+            with contextlib.suppress(Exception):  # Those of its HTTP library, which differs between its versions.
+                huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=_HUB_TIMEOUT_S)
+                return False
+        return True
+
     def listing(self) -> list[str]:
         """A hub repository's files."""
         try:
             return huggingface_hub.list_repo_files(self.location)
-        except Exception as error:  # As in `has`.
+        except Exception as error:  # As in `is_offline`.
             raise StartupError(f"the hub does not list {self.location}: {one_line(error)}") from error
 
     def on_disk(self, name: str) -> Path | None:
@@ -58,8 +72,8 @@ class Repository:
         """Downloads nothing."""
         if self.on_disk(name):
             return True
-        with contextlib.suppress(Exception):  # Those of the hub's HTTP library, which differs between its versions.
-            return self._folder is None and huggingface_hub.file_exists(self.location, name)
+        with contextlib.suppress(Exception):  # As in `is_offline`.
+            return not self.is_offline and huggingface_hub.file_exists(self.location, name)
         return False
 
     def find(self, name: str) -> Path | None:
@@ -67,7 +81,10 @@ class Repository:
         if self._folder is not None:
             return path
         try:
-            return Path(huggingface_hub.hf_hub_download(self.location, name))
+            bar = None if sys.stderr.isatty() else _in_the_log(f"downloading {name} of {self.location}")
+            return Path(
+                huggingface_hub.hf_hub_download(self.location, name, tqdm_class=bar, local_files_only=self.is_offline)
+            )
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except hub_errors.GatedRepoError as error:
@@ -75,7 +92,12 @@ class Repository:
         except hub_errors.LocalEntryNotFoundError as error:
             if any(map(self.on_disk, MARKERS)):
                 return None  # Offline, with a cached copy that has no such file.
-            raise StartupError(f"{self.location} is not a folder, and the hub does not provide it") from error
+            raise StartupError(
+                f"{self.location} is not a folder or in the cache, and the hub cannot be reached"
+            ) from error
+        except hub_errors.RepositoryNotFoundError as error:
+            problem = f"{self.location} is not a folder, and the hub has no such model"
+            raise StartupError(f"{problem}; for a private one, run `hf auth login`") from error
         except (hub_errors.HfHubHTTPError, OSError, ValueError) as error:
             problem = f"{self.location} is not a folder, and the hub does not provide its {name}"
             raise StartupError(f"{problem}: {one_line(error)}") from error
@@ -98,6 +120,21 @@ class Repository:
     def document(self, name: str) -> Any:
         """A JSON or YAML file's content."""
         return read_document(self.file(name))
+
+
+def _in_the_log(activity: str) -> type[tqdm]:
+    """The hub's own bar shows only on a terminal."""
+
+    class Bar(tqdm):
+        meter: Meter | None = None  # One for all the bars of a download.
+
+        def update(self, n: float | None = 1) -> None:
+            Bar.meter = Bar.meter or Meter(activity)
+            self.n += n or 0
+            if self.total:
+                Bar.meter.show(self.n / self.total)
+
+    return Bar
 
 
 def read_document(path: Path) -> Any:

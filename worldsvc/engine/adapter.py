@@ -1,9 +1,8 @@
-"""What a model family provides. Adapters are found through the `worldsvc.adapters` entry-point group."""
+"""What a model family provides."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,13 +14,12 @@ from torch import nn
 
 from worldsvc.diffusion.attention import Context
 from worldsvc.diffusion.lora import Loras
-from worldsvc.diffusion.repository import MARKERS, Repository
+from worldsvc.diffusion.repository import Repository
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.timing import Timing as Timing
 from worldsvc.media.video import Video
 from worldsvc.protocol.audio import AudioRequest
 from worldsvc.protocol.description import Description
-from worldsvc.protocol.errors import StartupError
 from worldsvc.protocol.images import ImageRequest
 from worldsvc.protocol.parsing import parse
 from worldsvc.protocol.videos import VideoRequest
@@ -164,37 +162,3 @@ class Adapter(ABC):
 
     @abstractmethod
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> Model: ...
-
-
-def find_adapters(locations: list[str], options: Mapping[str, str]) -> list[Adapter]:
-    """An adapter for each model. Each takes the options that it knows, and every option must find a taker."""
-    families: dict[str, type[Adapter]] = {point.name: point.load() for point in entry_points(group="worldsvc.adapters")}
-    chosen = [_recognise(location, families) for location in locations]
-    known = sorted({name for family, _ in chosen for name in family.Options.model_fields})
-    for name in options.keys() - known:
-        raise StartupError(f"unknown option {name!r}; the options here are: {', '.join(known) or 'none'}")
-    return [
-        family(repository, {name: value for name, value in options.items() if name in family.Options.model_fields})
-        for family, repository in chosen
-    ]
-
-
-def _recognise(location: str, families: dict[str, type[Adapter]]) -> tuple[type[Adapter], Repository]:
-    if location in families and (folder := families[location].built_in):
-        return families[location], Repository(folder, name=location)
-    repository = Repository(location)
-    for family in families.values():
-        if repository.location.casefold() in map(str.casefold, family.hub_ids):
-            return family, repository
-    problems = []
-    for family in families.values():
-        try:
-            if family.recognises(repository):
-                return family, repository
-        except StartupError as error:  # A file that one family cannot read may mean nothing to the right one.
-            problems.append(error)
-    if problems:
-        raise problems[0]
-    if not any(map(repository.find, MARKERS)):
-        raise StartupError(f"{location} has no {' or '.join(MARKERS)}, and no weight file of a release known here")
-    raise StartupError(f"{location} is of no model family known here ({', '.join(families)})")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from worldsvc.diffusion.offload import stowed
+from worldsvc.diffusion.offload import Offload
 from worldsvc.engine import devices, limits
 from worldsvc.engine.loaded import Loaded
 from worldsvc.protocol.errors import StartupError
@@ -16,7 +16,12 @@ _SHARE_OF_GPU = 0.9
 
 
 def measure_budgets(
-    models: Collection[Loaded], device: torch.device, folder: Path, given: dict[str, int], sharing: Sequence[int]
+    models: Collection[Loaded],
+    offload: Offload | None,
+    device: torch.device,
+    folder: Path,
+    given: dict[str, int],
+    sharing: Sequence[int],
 ) -> dict[str, int]:
     """Warm the models up, and give sessions what is left after the weights and a step's working memory.
 
@@ -31,13 +36,11 @@ def measure_budgets(
     before = devices.peak(device)
     for loaded in models:
         loaded.warm_up()
-    homes = (stowed(parameter) for each in models for parameter in each.model.networks.parameters())
-    offloads = {home.owner for home in homes if home is not None}
-    brought = sum(offload.most_bytes for offload in offloads)
+    brought = 0 if offload is None else offload.most_bytes
     # Later steps attend to fuller caches than the first, and hold their old state until they commit.
     working = 2 * max(devices.peak(device) - before - brought, 0)
     working += brought + max(each.model.scratch_bytes for each in models)
-    for offload in offloads:
+    if offload is not None:
         offload.release()
     devices.rest(device)
     stored = sum(file.stat().st_size for file in folder.glob("[st]*/*") if file.is_file())

@@ -1,12 +1,15 @@
 """What is true of a session besides its tensors. The server decides it, and the worker stores it with each change."""
 
 import hashlib
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+_Count = Annotated[int, Field(ge=0, lt=1 << 48)]  # An imported file may say anything, and counting must go on.
 
 
 class Mark(BaseModel, frozen=True):
-    steps: int
+    steps: _Count
     prompt: str
 
 
@@ -15,11 +18,11 @@ class Facts(BaseModel, frozen=True):
     owner: str  # A digest of the key that made it.
     model: str
     mode: str
-    created_at: float
+    created_at: float = Field(ge=0, allow_inf_nan=False)
     prompt: str = ""
     seed: int | None = None
-    epoch: int = 0  # How often it has been reset or rewound.
-    steps: int = 0
+    epoch: _Count = 0  # How often it has been reset or rewound.
+    steps: _Count = 0
     marks: dict[str, Mark] = {}
     transient: bool = False  # It ends with its connection, so it does not outlive the server.
     change: str = ""  # Names the last change, so that one sent again after a worker's death is not made twice.

@@ -15,8 +15,8 @@ from worldsvc.diffusion.graphs import Graphs, cuda_recorder
 from worldsvc.diffusion.offload import Offload
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine.adapter import Adapter, Model, Step, Values
+from worldsvc.progress import tracked
 from worldsvc.protocol.description import Description, Field
-from worldsvc.protocol.errors import StartupError
 from worldsvc.settings import Settings
 from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager
@@ -36,9 +36,15 @@ class Loaded:
             step = Step("warm-up", SessionStateManager(), name)
             start = {name: field for name, field in mode.start.items() if field.required}
             finish(self.model.open(step, _blank(start), 0))
-            for _ in range(self.model.warm_up_steps):
+            for _ in tracked(f"warming up {self.description.name} in the mode {name}", range(self.model.warm_up_steps)):
                 finish(self.model.step(step, _blank(mode.inputs)))
                 finish(self.model.settle(step))
+
+
+def choose_offload(settings: Settings, device: torch.device, folder: Path) -> Offload | None:
+    if settings.offload == "none":
+        return None
+    return Offload(settings.offload, settings.prefetch, device, folder if settings.offload_to == "disk" else None)
 
 
 def load_models(
@@ -47,18 +53,9 @@ def load_models(
     dtype: torch.dtype,
     workspace: Workspace,
     settings: Settings,
-    folder: Path,
+    offload: Offload | None = None,
     split: Callable[[nn.Module], None] | None = None,
 ) -> Iterator[Loaded]:
-    if split and (settings.offload != "none" or settings.fp8 or settings.cuda_graphs or settings.compile):
-        raise StartupError("--parallel cannot go with --offload, --fp8, --cuda-graphs or --compile")
-    offload, stays = None, settings.offload in ("none", "text-encoder")  # Whether the transformer does.
-    if settings.offload != "none":
-        if not stays and (settings.fp8 or settings.cuda_graphs or settings.compile):
-            raise StartupError(f"--offload {settings.offload} cannot go with --fp8, --cuda-graphs or --compile")
-        offload = Offload(
-            settings.offload, settings.prefetch, device, folder if settings.offload_to == "disk" else None
-        )
     for adapter in adapters:
         with nullcontext() if offload is None else offload.loading():
             model = adapter.load(device, dtype, workspace)
@@ -66,7 +63,9 @@ def load_models(
             split(model.networks)
             yield Loaded(_for_a_group(adapter.describe()), model, f"{adapter.fingerprint()}/{dtype}")
             continue
-        if is_lossy := stays and accelerate(model.networks, device, workspace, settings, fuse=model.loras is None):
+        if is_lossy := not settings.moves_transformer and accelerate(
+            model.networks, device, workspace, settings, fuse=model.loras is None
+        ):
             model.loras = None
         yield Loaded(adapter.describe(), model, f"{adapter.fingerprint()}/{dtype}{'/fp8' if is_lossy else ''}")
 

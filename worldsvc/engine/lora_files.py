@@ -12,7 +12,7 @@ _ON_THE_HUB = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?<!\.safetensors)(/(?P<fi
 
 
 def find_lora(path: str, folder: Path | None, may_download: bool) -> Path:
-    if folder is not None and (file := _in_folder(path, folder.expanduser().resolve())):
+    if folder is not None and (file := _in_folder(path, folder.resolve())):
         return file
     absent = f"{brief(path)} is not in --lora-dir" if folder else "this server has no --lora-dir"
     if not (match := _ON_THE_HUB.fullmatch(path)):

@@ -36,15 +36,16 @@ class Placement:
         if not set(self.pool.available()) - {replica}:
             raise bad_input("worker", "no other worker could take its sessions")
         replica.draining, moved = True, 0
-        while session := next((each for each in self._registry.sessions.values() if each.replica is replica), None):
-            async with session.turn:
-                while session.replica is replica and not session.ended:
-                    await self.pool.until(self.pool.available)
-                    if not replica.draining:
-                        return moved
-                    with contextlib.suppress(WorkerGoneError):
-                        await self._move(session)
-                moved += 1
+        while sessions := [each for each in self._registry.sessions.values() if each.replica is replica]:
+            for session in sessions:  # Meanwhile they may fork, which is why it looks again.
+                async with session.turn:
+                    while session.replica is replica and not session.ended:
+                        await self.pool.until(self.pool.available)
+                        if not replica.draining:
+                            return moved
+                        with contextlib.suppress(WorkerGoneError):
+                            await self._move(session)
+                    moved += not session.ended
         return moved
 
     def resume(self, replica: Replica) -> None:

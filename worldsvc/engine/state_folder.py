@@ -17,7 +17,7 @@ def state_folder(settings: Settings) -> Iterator[Path]:
     """Held by one server at a time. The default is one for each port; on port 0, one that goes with the server."""
     with contextlib.ExitStack() as stack:
         if settings.state_dir is not None:
-            folder = settings.state_dir.expanduser()
+            folder = settings.state_dir
         elif settings.port == 0:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="worldsvc-")))
         else:

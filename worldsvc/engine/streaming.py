@@ -34,7 +34,7 @@ class Stream:
             raise ServiceError(Code.STREAMING, "the session is streaming already")
         self._engine, self._session, self._fps = engine, session, session.model.fps if fps is None else fps
         self._cameras = [name for name, field in session.mode.inputs.items() if field.kind == "frames"]
-        self._waiting: deque[_Pushed] = deque(maxlen=_MERGED_INPUTS if self._cameras else 1)
+        self._waiting: deque[_Pushed] = deque()
         self._held: _Pushed | None = None
         self._pushed, self._stopping = asyncio.Event(), asyncio.Event()
         self.token = token
@@ -43,13 +43,13 @@ class Stream:
         self._task = asyncio.create_task(self._run())
 
     def push(self, number: int, values: dict[str, Any]) -> None:
-        if len(self._waiting) == self._waiting.maxlen:
+        self._waiting.append(_Pushed(number, self._session.facts.epoch, values))
+        while len(self._waiting) > (_MERGED_INPUTS if self._cameras else 1) or not self._can_merge():
+            dropped = self._waiting.popleft()
             self._session.dropped_inputs += 1
             self._engine.metrics.drops.labels("inputs").inc()
-            if "prompt" in (dropped := self._waiting[0]).values and dropped.epoch == self._session.facts.epoch:
-                successor = self._waiting[1].values if len(self._waiting) > 1 else values
-                successor.setdefault("prompt", dropped.values["prompt"])  # Unlike controls, it is meant to stay.
-        self._waiting.append(_Pushed(number, self._session.facts.epoch, values))
+            if "prompt" in dropped.values and dropped.epoch == self._session.facts.epoch:
+                self._waiting[0].values.setdefault("prompt", dropped.values["prompt"])  # Unlike controls, it stays.
         self._pushed.set()
 
     async def stop(self) -> None:
@@ -116,10 +116,16 @@ class Stream:
         needs_input = any(field.required for field in self._session.mode.inputs.values())
         return None if needs_input else _Pushed(None, epoch, {})
 
+    def _can_merge(self) -> bool:
+        """Not if a camera has changed its size."""
+        return all(
+            len({pushed.values[camera].shape[1:] for pushed in self._waiting if camera in pushed.values}) < 2
+            for camera in self._cameras
+        )
+
     def _merge(self, fresh: list[_Pushed]) -> _Pushed:
         """Each camera's frames in order, and the newest of everything else."""
         values = {name: value for pushed in fresh for name, value in pushed.values.items()}
         for camera in values.keys() & self._cameras:
-            clips = [pushed.values[camera] for pushed in fresh if camera in pushed.values]
-            values[camera] = np.concatenate([clip for clip in clips if clip.shape[1:] == clips[-1].shape[1:]])
+            values[camera] = np.concatenate([pushed.values[camera] for pushed in fresh if camera in pushed.values])
         return _Pushed(fresh[-1].number, fresh[-1].epoch, values)

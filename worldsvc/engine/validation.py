@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from worldsvc.media.images import MAX_PIXELS, as_rgb, decode_image, fit
+from worldsvc.engine.pictures import MAX_FRAMES_A_STEP, as_frames
+from worldsvc.media.images import fit
+from worldsvc.protocol.arrays import as_array
 from worldsvc.protocol.controls import checked, pressed
 from worldsvc.protocol.description import Field
 from worldsvc.protocol.errors import bad_input, brief
 from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
-
-MAX_FRAMES_A_STEP = 1024
 
 
 def validate(given: Mapping[str, Any], fields: Mapping[str, Field]) -> dict[str, Any]:
@@ -54,41 +54,24 @@ def _mismatch(value: object, field: Field) -> ValueError:
 
 
 def _frames(value: Any, field: Field) -> NDArray[np.uint8]:
-    if isinstance(value, bytes):
-        value = decode_image(value)
-    elif isinstance(value, list) and 0 < len(value) <= MAX_FRAMES_A_STEP:
-        frames = [decode_image(each, MAX_PIXELS // len(value)) if isinstance(each, bytes) else each for each in value]
-        if not all(isinstance(frame, np.ndarray) and frame.shape == frames[0].shape for frame in frames):
-            raise ValueError("a list of frames must hold arrays or image files, all of one size")
-        value = np.stack(frames)
-    if not isinstance(value, np.ndarray) or value.dtype != np.uint8 or value.ndim not in (3, 4) or not value.size:
-        raise _mismatch(value, field)
-    if value.shape[-1] != 3 or not (field.any_size or value.shape[-3:] == field.shape):
-        raise _mismatch(value, field)
-    if value.ndim == 4 and len(value) > MAX_FRAMES_A_STEP:
-        raise ValueError(f"a step takes at most {MAX_FRAMES_A_STEP} frames; got {len(value)}")
-    return value.reshape(-1, *value.shape[-3:])
+    try:
+        return as_frames(value, None if field.any_size else field.shape[:2])
+    except ValueError as error:
+        raise ValueError(f"expected {expectation(field)}; {error}") from error
 
 
 def _image(value: Any, field: Field) -> NDArray[np.uint8]:
-    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.size and _is_grey_or_rgba(value):
-        value = as_rgb(value)
     frames = _frames(value, field)
     if len(frames) != 1:
         raise _mismatch(frames, field)
     return fit(frames[0], field.shape[0], field.shape[1], field.scaling)  # Here, as the session keeps it for a reset.
 
 
-def _is_grey_or_rgba(picture: NDArray[np.uint8]) -> bool:
-    """Three rows might rather be channels that come first."""
-    return picture.ndim == 2 or (picture.ndim == 3 and picture.shape[2] in (1, 4) and len(picture) != 3)
-
-
 def _array(value: Any, field: Field) -> NDArray[np.float64]:
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except ValueError as error:
-        raise ValueError(f"expected {expectation(field)}; got lists of unequal length") from error
+        raise ValueError(f"expected {expectation(field)}; {error}") from error
     if array.dtype.kind not in ("biuf" if field.kind == "keys" else "iuf"):
         raise _mismatch(value, field)
     has_rows = field.per_frame and array.shape[1:] == field.shape and 1 < len(array) <= MAX_FRAMES_A_STEP
@@ -112,8 +95,10 @@ def _keys(value: Any, field: Field) -> NDArray[np.float64]:
 
 
 def _text(value: Any, field: Field) -> str:
-    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind == "U":
+    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "US":
         value = value.item()
+    if isinstance(value, bytes):  # As TensorFlow's datasets hold it.
+        value = value.decode()
     if not isinstance(value, str):
         raise _mismatch(value, field)
     if len(value) > MAX_TEXT_CHARACTERS:

@@ -19,7 +19,7 @@ from worldsvc.engine.budgets import measure_budgets
 from worldsvc.engine.channel import Message
 from worldsvc.engine.jobs.worker_side import WorkerJobs
 from worldsvc.engine.lane import Task
-from worldsvc.engine.loaded import compiles, load_models
+from worldsvc.engine.loaded import choose_offload, compiles, load_models
 from worldsvc.engine.scheduler import JOBS, Scheduler
 from worldsvc.engine.sessions.operations import WorkerSessions
 from worldsvc.engine.timing import Timing
@@ -62,12 +62,13 @@ class Worker:
         if len(set(names)) < len(names):
             raise StartupError(f"two models have the same name: {', '.join(names)}")
         divide = None if split is None else split.add
-        loaded = load_models(adapters, device, dtype, self._workspace, settings, folder, divide)
+        offload = choose_offload(settings, device, folder)
+        loaded = load_models(adapters, device, dtype, self._workspace, settings, offload, divide)
         self.models = dict(zip(names, loaded, strict=True))
         models = {name: loaded.model for name, loaded in self.models.items()}
         self._weight_bytes = sum(device_bytes([list(tensors_of(each.networks)) for each in models.values()]).values())
         self._constant_bytes = sum(device_bytes([each.constants for each in models.values()]).values())
-        budgets = measure_budgets(self.models.values(), device, folder, settings.memory_budget, sharing)
+        budgets = measure_budgets(self.models.values(), offload, device, folder, settings.memory_budget, sharing)
         if compiles(settings, device) and any(each.description.modes for each in self.models.values()):
             stop_compiling()
         self.sessions = WorkerSessions(self.models, device, budgets, settings, folder)

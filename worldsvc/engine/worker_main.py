@@ -15,8 +15,8 @@ import torch
 from worldsvc.diffusion.loading import tensors_of
 from worldsvc.diffusion.workspace import Workspace
 from worldsvc.engine import devices
-from worldsvc.engine.adapter import find_adapters
 from worldsvc.engine.channel import Channel, Message
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.engine.worker import Worker
 from worldsvc.logs import configure_logging
 from worldsvc.media.reduction import is_out_of_memory

@@ -21,6 +21,8 @@ def decode_image(data: bytes, max_pixels: int = MAX_PIXELS, keep_alpha: bool = F
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > max_pixels:  # Known from the header, before any pixel is decoded.
                 raise ValueError(f"{image.width}x{image.height} is more than the {max_pixels} pixels allowed")
+            if image.mode == "F":  # Pillow would take shares from 0 to 1 for levels, and give black.
+                raise ValueError("the image holds floats, whose scale is not known")
             upright = _upright(image)
             return np.asarray(
                 upright.convert("RGBA") if keep_alpha and upright.has_transparency_data else _as_rgb(upright)

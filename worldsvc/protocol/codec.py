@@ -1,10 +1,13 @@
 """msgpack with NumPy arrays, in OpenPI's encoding. Nothing in a message is ever unpickled or executed."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
 import numpy as np
+from PIL.Image import Image
 
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief, one_line
 
@@ -13,6 +16,9 @@ MAX_DEPTH = 16
 MAX_VALUES = 1 << 18  # One byte of a message can become a Python object, so their number needs a limit of its own.
 
 _DTYPE_KINDS = "biufUS"
+_INDIRECT_MODES = ("1", "P", "PA", "LA", "CMYK", "YCbCr", "HSV", "LAB")  # Their numbers would be taken for RGB.
+_ARRAYS, _MAPS = {*range(0x90, 0xA0), 0xDC, 0xDD}, {*range(0x80, 0x90), 0xDE, 0xDF}  # msgpack's first bytes.
+_UNCOUNTED_LEVELS = 3  # Outside the message, the message itself, and an innermost array's shape.
 
 
 class MessageError(ServiceError):
@@ -28,36 +34,61 @@ def pack(message: object) -> bytes:
     return packed
 
 
-def unpack(data: bytes | bytearray | memoryview, max_values: int = MAX_VALUES, max_depth: int = MAX_DEPTH) -> Any:
+def unpack(data: bytes, trusted: bool = False) -> Any:
     """Arrays come back read-only. Raises `ServiceError`, naming the field where one is at fault."""
-    budget = max_values
-
-    def count(container: Any) -> Any:
-        nonlocal budget
-        budget -= len(container) + 1
-        if budget < 0:
-            raise ValueError(f"it holds more than {max_values} values; send large data as arrays")
-        return container
-
+    if not trusted:
+        count_values(data, MAX_VALUES, MAX_DEPTH)
+    with _reading():
+        value = msgpack.unpackb(data)
     try:
-        limits = {"max_array_len": min(max_values, len(data)), "max_map_len": min(max_values, len(data))}
-        value = msgpack.unpackb(data, list_hook=count, object_hook=count, **limits)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ServiceError(Code.BAD_MESSAGE, f"the message is not valid msgpack: {one_line(error)}") from error
-    try:
-        return _decode(value, "message", max_depth)
+        return _decode(value, "message")
     except ServiceError as error:
         raise MessageError(error, value if isinstance(value, dict) else {}) from None
 
 
-def unpack_map(data: bytes) -> dict[Any, Any]:
+def unpack_map(data: bytes | str) -> dict[Any, Any]:
+    if isinstance(data, str):
+        raise ServiceError(Code.BAD_MESSAGE, "expected a binary frame with a msgpack map; got a text frame")
     message = unpack(data)
     if not isinstance(message, dict):
         raise ServiceError(Code.BAD_MESSAGE, f"the message must be a msgpack map, not {type(message).__name__}")
     return message
 
 
+def count_values(data: bytes, most: int, deepest: int) -> int:
+    """It reads the containers' headers and builds nothing, so too many are refused before they take any memory."""
+    unpacker, count, unread = msgpack.Unpacker(max_buffer_size=len(data) + 1), 0, [1]
+    unpacker.feed(data)
+    with _reading():
+        while unread:
+            if not unread[-1]:
+                unread.pop()
+                continue
+            unread[-1] -= 1
+            if (marker := data[unpacker.tell()]) not in _ARRAYS and marker not in _MAPS:
+                unpacker.skip()
+                continue
+            length = unpacker.read_array_header() if marker in _ARRAYS else unpacker.read_map_header()
+            unread.append(length if marker in _ARRAYS else 2 * length)
+            if (count := count + length + 1) > most:
+                raise ValueError(f"it holds more than {most} values; send large data as arrays")
+            if len(unread) > deepest + _UNCOUNTED_LEVELS:
+                raise ValueError("it is nested too deeply")
+    return count
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, IndexError, msgpack.UnpackException) as error:
+        cause = "it is cut short" if isinstance(error, IndexError | msgpack.OutOfData) else one_line(error)
+        raise ServiceError(Code.BAD_MESSAGE, f"the message is not valid msgpack: {cause}") from error
+
+
 def encode_value(value: object) -> dict[bytes, object]:
+    if isinstance(value, Image) and value.mode in _INDIRECT_MODES:
+        value = value.convert("RGBA")
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):  # Tensors and Pillow's images too.
         value = value if isinstance(value, np.generic) else np.asarray(value)
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in _DTYPE_KINDS:
@@ -68,13 +99,11 @@ def encode_value(value: object) -> dict[bytes, object]:
     return {b"__ndarray__": True, b"data": data, b"dtype": value.dtype.str, b"shape": value.shape}
 
 
-def _decode(value: Any, field: str, levels_left: int) -> Any:
+def _decode(value: Any, field: str) -> Any:
     if not isinstance(value, dict | list):
         return value
-    if levels_left < 0:
-        raise ServiceError(Code.BAD_MESSAGE, "the message is nested too deeply")
     if isinstance(value, list):
-        return [_decode(item, field, levels_left - 1) for item in value]
+        return [_decode(item, field) for item in value]
     entries = {key.decode("latin-1") if isinstance(key, bytes) else key: item for key, item in value.items()}
     if "__ndarray__" in entries:
         return _array(entries, "dtype", field)
@@ -82,7 +111,7 @@ def _decode(value: Any, field: str, levels_left: int) -> Any:
         return _scalar(entries, field)
     if {"nd", "type", "data"} <= entries.keys():  # The form of the msgpack-numpy package.
         return _array(entries, "type", field) if entries["nd"] else _array(entries | {"shape": []}, "type", field)[()]
-    return {key: _decode(item, key if _is_name(key) else brief(key), levels_left - 1) for key, item in entries.items()}
+    return {key: _decode(item, key if _is_name(key) else brief(key)) for key, item in entries.items()}
 
 
 def _is_name(key: str) -> bool:

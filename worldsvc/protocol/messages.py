@@ -9,6 +9,7 @@ from worldsvc.protocol.parsing import first_problem
 
 VERSION = 1
 MAX_TEXT_CHARACTERS = 16_384
+MAX_ID_CHARACTERS = 256
 
 Number = Annotated[int, Field(ge=0, lt=1 << 63)]
 Prompt = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]

@@ -1,6 +1,5 @@
 """What all one-shot requests have in common."""
 
-import json
 import secrets
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 from worldsvc.protocol.loras import MAX_LORAS, LoraChoice, LoraUse
 from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
+from worldsvc.protocol.parsing import read_json
 from worldsvc.protocol.sizes import parse_size
 
 MAX_SIDE, MAX_PIXELS, MAX_STEPS, MAX_OUTPUTS = 4096, 2048 * 2048, 200, 8
@@ -35,8 +35,8 @@ class Parameters(BaseModel, extra="forbid", allow_inf_nan=False):
     def _as_list(cls, value: Any) -> Any:
         """One may come alone, and a form has them as JSON text."""
         try:
-            value = json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError) as error:
+            value = read_json(value) if isinstance(value, str) else value
+        except ValueError as error:
             raise ValueError('expected JSON such as {"path": "style.safetensors", "scale": 1}') from error
         return [value] if isinstance(value, dict) else value
 

@@ -1,13 +1,32 @@
-"""Pydantic's findings, as one line each."""
+"""Reading and validating what people write, with each finding as one line."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from worldsvc.protocol.errors import Code, ServiceError, StartupError, bad_input
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+_MOST_JSON_VALUES = 1 << 18
+
+
+def read_json(text: str | bytes) -> Any:
+    """Raises ValueError. A value takes far more memory than its text, so they are counted first, by their commas."""
+    data = text.encode() if isinstance(text, str) else text
+    if sum(map(data.count, b",[{")) > _MOST_JSON_VALUES:
+        raise ValueError(f"it holds more than {_MOST_JSON_VALUES} values")
+    try:
+        return json.loads(text)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+
+
+def suggestion(mistyped: str, names: Iterable[str]) -> str:
+    """The end of a message, which is empty if no name is near."""
+    return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(mistyped, list(names), 1, 0.7))
 
 
 def parse(schema: type[Parsed], data: object, origin: str) -> Parsed:
@@ -15,7 +34,9 @@ def parse(schema: type[Parsed], data: object, origin: str) -> Parsed:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        raise StartupError(f"{origin}: {first_problem(error)}") from error
+        first = error.errors()[0]
+        hint = suggestion(str(first["loc"][0]), schema.model_fields) if first["type"] == "extra_forbidden" else ""
+        raise StartupError(f"{origin}: {first_problem(error)}{hint}") from error
 
 
 def parse_input(schema: type[Parsed], fields: Mapping[str, object]) -> Parsed:

@@ -7,7 +7,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 def parse_bytes(text: str) -> int:
     """`64MiB`, `4 GiB`, `4G`, `4gb` or `1.5g`. Every unit is a power of 1024, as memory is sold."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
+    match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
     if match is None:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 40GiB")
     return int(float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())))

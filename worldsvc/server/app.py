@@ -10,7 +10,7 @@ from starlette.routing import Route, WebSocketRoute
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.protocol.errors import ServiceError
-from worldsvc.server import admin, audio, images, loras, page, transfers, videos
+from worldsvc.server import admin, audio, images, loras, models, page, transfers, videos
 from worldsvc.server.access import Access
 from worldsvc.server.http_errors import error_response
 from worldsvc.server.openapi import openapi_document
@@ -19,7 +19,7 @@ from worldsvc.server.session_socket import serve_session_socket
 
 
 def create_app(engine: Engine, jobs: JobQueue) -> Starlette:
-    api = [*videos.ROUTES, *images.ROUTES, *audio.ROUTES, *loras.ROUTES, *transfers.ROUTES, *admin.ROUTES]
+    api = [route for module in (videos, images, audio, models, loras, transfers, admin) for route in module.ROUTES]
 
     async def openapi(request: Request) -> Response:
         return JSONResponse(openapi_document(api))

@@ -15,8 +15,9 @@ from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.images import ImageParameters
 from worldsvc.protocol.parsing import parse_input
+from worldsvc.server.given_images import take_images
 from worldsvc.server.submitting import MEDIA_TYPES, submit, wait_for
-from worldsvc.server.uploads import in_background, read_fields, take_images
+from worldsvc.server.uploads import in_background, read_fields
 
 
 class ContentQuery(BaseModel):

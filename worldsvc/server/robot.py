@@ -12,7 +12,7 @@ from worldsvc.engine.session import Result
 from worldsvc.engine.validation import validate
 from worldsvc.protocol.codec import pack, unpack_map
 from worldsvc.protocol.description import Description
-from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input, brief
+from worldsvc.protocol.errors import ServiceError, as_service_error, bad_input, brief
 from worldsvc.server.robot_sessions import MODE, RobotSessions, read_id
 from worldsvc.server.sockets import Socket
 
@@ -21,6 +21,8 @@ _RESET_DONE = "reset successful"
 
 class RobotConnection(ABC):
     """The server speaks first, with the model's metadata. After that each request gets exactly one reply."""
+
+    _ignores_text = False
 
     def __init__(self, engine: Engine, socket: Socket, model: Description) -> None:
         self._engine, self._socket, self._model = engine, socket, model
@@ -46,7 +48,8 @@ class RobotConnection(ABC):
         try:
             async for message in self._socket:
                 try:
-                    await (self._on_text() if isinstance(message, str) else self._on_request(unpack_map(message)))
+                    if not (self._ignores_text and isinstance(message, str)):
+                        await self._on_request(unpack_map(message))
                 except Exception as error:
                     refusal = as_service_error(error)
                     self._engine.metrics.refusals.labels(refusal.code).inc()
@@ -79,9 +82,6 @@ class RobotConnection(ABC):
     def _reset_reply(self) -> bytes | str: ...
 
     @abstractmethod
-    async def _on_text(self) -> None: ...
-
-    @abstractmethod
     async def _report(self, error: ServiceError) -> bool:
         """Tell the client, and say whether the connection goes on."""
 
@@ -100,9 +100,6 @@ class OpenPiConnection(RobotConnection):
     def _reset_reply(self) -> str:
         return _RESET_DONE
 
-    async def _on_text(self) -> None:
-        raise ServiceError(Code.BAD_MESSAGE, "expected a binary frame with a msgpack map; got a text frame")
-
     async def _report(self, error: ServiceError) -> bool:
         """Some clients skip text frames while they wait for actions, so only a close stops them."""
         await self._socket.send(error.message)
@@ -113,14 +110,13 @@ class OpenPiConnection(RobotConnection):
 class OmniConnection(RobotConnection):
     """vLLM-Omni's dialect: everything is binary, and an error leaves the socket open."""
 
+    _ignores_text = True
+
     def _reply(self, request: dict[str, Any], result: Result, infer_ms: float) -> object:
         return result.outputs["actions"] if len(result.outputs) == 1 else result.outputs
 
     def _reset_reply(self) -> bytes:
         return pack({"status": _RESET_DONE})
-
-    async def _on_text(self) -> None:
-        """Ignored."""
 
     async def _report(self, error: ServiceError) -> bool:
         await self._socket.send(pack({"type": "error", "message": error.message}))

@@ -18,9 +18,9 @@ from worldsvc.engine.session import Result, Session
 from worldsvc.protocol.codec import pack
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
+from worldsvc.protocol.messages import MAX_ID_CHARACTERS
 
 MODE = "policy"
-MAX_ID_CHARACTERS = 256
 
 
 class RobotSessions:

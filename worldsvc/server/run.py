@@ -84,8 +84,6 @@ def _configure(app: ASGIApp, settings: Settings) -> uvicorn.Config:
         ws_ping_timeout=None,  # A robot's client may not run at all between two requests, and cannot answer then.
         timeout_graceful_shutdown=_GRACE_S,
     )
-    if settings.tls_key and not settings.tls_cert:
-        raise StartupError("--tls-key needs --tls-cert")
     try:
         config.load()
     except OSError as error:

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Collection, Mapping
 from typing import Any, assert_never
+from weakref import WeakSet
 
 from worldsvc.engine import actions
 from worldsvc.engine.engine import Engine
@@ -25,7 +26,7 @@ class SessionRequests:
 
     def __init__(self, engine: Engine, socket: Socket, owner: str) -> None:
         self._engine, self._socket, self._owner = engine, socket, owner
-        self._used: set[Session] = set()
+        self._used: WeakSet[Session] = WeakSet()  # Others may close them.
         self._streams: dict[str, Stream] = {}
         self._subscriptions: dict[str, Subscription] = {}
 
@@ -76,7 +77,6 @@ class SessionRequests:
             case messages.Close():
                 await self._stop(session.id)
                 await engine.close(session)
-                self._used.discard(session)
                 return {"type": "closed"}
             case _:
                 assert_never(request)
@@ -85,7 +85,7 @@ class SessionRequests:
     async def disconnect(self) -> None:
         for session_id in list(self._subscriptions):
             await self._stop(session_id)
-        for session in self._used:
+        for session in list(self._used):
             self._engine.leave(session, self)
 
     def _use(self, session: Session) -> Session:

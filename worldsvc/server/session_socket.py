@@ -58,8 +58,6 @@ class _Connection:
     async def _answer(self, data: bytes | str) -> None:
         message: dict[str, Any] = {}
         try:
-            if isinstance(data, str):
-                raise ServiceError(Code.BAD_MESSAGE, "expected a binary frame with a msgpack map; got a text frame")
             message = unpack_map(data)
             request = messages.read_request(message)
             async with self._in_order(request):
@@ -93,4 +91,6 @@ class _Connection:
     async def _send(self, reply: dict[str, Any], request: dict[str, Any]) -> None:
         kinds = {"request": int, "session": str}
         echoed = {key: request[key] for key, kind in kinds.items() if isinstance(request.get(key), kind)}
+        if len(echoed.get("session", "")) > messages.MAX_ID_CHARACTERS:
+            del echoed["session"]
         await self._socket.send(pack(echoed | reply))

@@ -11,12 +11,12 @@ from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.intake import prepare_video
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.jobs.store import Job
-from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.parsing import parse_input
 from worldsvc.protocol.videos import VideoParameters
+from worldsvc.server.given_images import take_image
 from worldsvc.server.submitting import MEDIA_TYPES, LastDownload, submit, wait_for
-from worldsvc.server.uploads import in_background, read_fields, take_image
+from worldsvc.server.uploads import in_background, read_fields
 
 _POLL = {"openai-poll-after-ms": "250"}
 
@@ -94,18 +94,6 @@ async def delete_video(request: Request) -> Response:
     return JSONResponse({"id": job.id, "object": "video.deleted", "deleted": True})
 
 
-async def list_models(request: Request) -> Response:
-    """The models, with their modes and their defaults for one-shot video."""
-    engine: Engine = request.app.state.engine
-    return JSONResponse({"object": "list", "data": [_describe_model(engine, each) for each in await engine.models()]})
-
-
-async def retrieve_model(request: Request) -> Response:
-    """One model."""
-    engine: Engine = request.app.state.engine
-    return JSONResponse(_describe_model(engine, await engine.model(request.path_params["id"])))
-
-
 def describe_job(job: Job) -> dict[str, Any]:
     request, performance = job.request, job.performance
     assert request.kind == "video"
@@ -150,16 +138,6 @@ async def _submit(request: Request, waits: bool) -> Job:
     return await submit(request, video, asked.lora, images, transient=waits)
 
 
-def _describe_model(engine: Engine, model: Description) -> dict[str, Any]:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": int(engine.started_at),
-        "owned_by": "worldsvc",
-        **model.model_dump(),
-    }
-
-
 ROUTES = [
     Route("/v1/videos", create_video, methods=["POST"]),
     Route("/v1/videos", list_videos),
@@ -167,6 +145,4 @@ ROUTES = [
     Route("/v1/videos/{id}", retrieve_video),
     Route("/v1/videos/{id}", delete_video, methods=["DELETE"]),
     Route("/v1/videos/{id}/content", download_video),
-    Route("/v1/models", list_models),
-    Route("/v1/models/{id:path}", retrieve_model),
 ]

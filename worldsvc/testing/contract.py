@@ -14,7 +14,8 @@ import torch
 from PIL import Image
 
 from worldsvc.client import Chunk, Client, ServiceError, Session
-from worldsvc.engine.adapter import MemoryPlan, find_adapters
+from worldsvc.engine.adapter import MemoryPlan
+from worldsvc.engine.discovery import find_adapters
 from worldsvc.protocol.description import Description, Mode
 from worldsvc.testing.inputs import bad_values, random_inputs
 from worldsvc.testing.server import ServerProcess

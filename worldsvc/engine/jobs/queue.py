@@ -6,10 +6,11 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from worldsvc.engine.conditions import Changes
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.intake import decode_images
 from worldsvc.engine.jobs.rendering import Rendering
@@ -31,7 +32,7 @@ class JobQueue:
         self.jobs = {job.id: job for job in self.store.load()}
         for job in self.unfinished():
             job.status, job.progress = "queued", 0
-        self._changed = asyncio.Event()
+        self._changes = Changes()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._places: dict[str, Replica] = {}
 
@@ -56,7 +57,7 @@ class JobQueue:
         except OSError as error:
             raise ServiceError(Code.STORAGE, f"the job cannot be stored: {error.strerror}") from error
         self.jobs[job.id] = job
-        self._announce()
+        self._changes.announce()
         return job
 
     def keep(self, job: Job) -> None:
@@ -72,11 +73,11 @@ class JobQueue:
             running.cancel()
             await asyncio.wait([running])
         self.store.remove(job)
-        self._announce()
+        self._changes.announce()
 
     async def wait(self, job: Job) -> None:
         """Until it has finished or has been deleted."""
-        await self._until(lambda: job.finished or job.id not in self.jobs)
+        await self._changes.until(lambda: job.finished or job.id not in self.jobs)
 
     async def expire(self) -> None:
         for job in [job for job in self.jobs.values() if job.expires_at is not None and job.expires_at <= time.time()]:
@@ -87,7 +88,7 @@ class JobQueue:
         pool = self._engine.pool
         try:
             while True:
-                await self._until(self._waiting)
+                await self._changes.until(self._waiting)
                 idle = await pool.until(
                     lambda: [each for each in pool.available() if each not in self._places.values()]
                 )
@@ -105,7 +106,7 @@ class JobQueue:
 
     def _free(self, job_id: str, task: object) -> None:
         del self._running[job_id], self._places[job_id]
-        self._announce()
+        self._changes.announce()
         self._engine.pool.announce()
 
     async def _carry_out(self, job: Job, worker: WorkerProcess) -> None:
@@ -152,18 +153,10 @@ class JobQueue:
             with contextlib.suppress(OSError):
                 file.unlink()
         self._save(job)
-        self._announce()
+        self._changes.announce()
 
     def _save(self, job: Job) -> None:
         try:
             self.store.save(job)
         except OSError as error:
             log.error("job %r will run again after a restart, because its record cannot be saved: %s", job.id, error)
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def _until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._changed.wait()

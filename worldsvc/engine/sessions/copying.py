@@ -6,6 +6,7 @@ from typing import Any
 
 from worldsvc.engine.channel import Message
 from worldsvc.engine.facts import Facts
+from worldsvc.engine.limits import available_memory
 from worldsvc.engine.loaded import Loaded
 from worldsvc.engine.sessions.archive import read_archive, write_archive
 from worldsvc.engine.sessions.journal import DamagedError
@@ -20,12 +21,16 @@ from worldsvc.settings import Settings
 from worldsvc.slices import Slices
 from worldsvc.state.ledger import Holding
 
+_COPIES_IN_READING = 4  # Of a journal: the file, its records, their values, and the journal that is written.
 
-def model_of(models: dict[str, Loaded], snapshot: Snapshot) -> Loaded:
+
+def model_of(models: dict[str, Loaded], snapshot: Snapshot, changes: list[Change]) -> Loaded:
     matches = [loaded for loaded in models.values() if loaded.fingerprint == snapshot.fingerprint]
     if not matches:
         made_with = f"another model, dtype or options than any here (it was called {brief(snapshot.facts.model)})"
         raise ServiceError(Code.MODEL_MISMATCH, f"session {brief(snapshot.facts.id)} was made with {made_with}")
+    if any(record.facts.mode not in matches[0].description.modes for record in (snapshot, *changes)):
+        raise ServiceError(Code.SESSION_DAMAGED, f"session {brief(snapshot.facts.id)} has a mode that its model lacks")
     return max(matches, key=lambda loaded: loaded.description.name == snapshot.facts.model)
 
 
@@ -79,13 +84,11 @@ class Copier:
 
     def import_(self, key: str, request: Message, timing: Timing) -> Slices[Message]:
         """The session is restored at once, so that a file that cannot be used is refused now."""
-        snapshot, changes, tensors = read_archive(Path(request["file"]))
-        loaded = model_of(self._models, snapshot)
+        snapshot, changes, tensors = read_archive(Path(request["file"]), available_memory() // _COPIES_IN_READING)
+        loaded = model_of(self._models, snapshot, changes)
         facts = newest(snapshot, changes).facts.model_copy(
             update=request["identity"] | {"model": loaded.description.name}
         )
-        if facts.mode not in loaded.description.modes:
-            raise DamagedError("its mode is not one of the model's")
         self._store_as(facts, snapshot, changes, tensors)
         del tensors
         resident = self._residency.residents[key] = Resident(facts, loaded)

@@ -11,7 +11,7 @@ from worldsvc.engine.adapter import Model, Step
 from worldsvc.engine.channel import Message
 from worldsvc.engine.facts import Facts
 from worldsvc.engine.loaded import Loaded
-from worldsvc.engine.sessions.changes import MARKS
+from worldsvc.engine.sessions.changes import Changer
 from worldsvc.engine.sessions.copying import Copier, model_of
 from worldsvc.engine.sessions.journal import DamagedError
 from worldsvc.engine.sessions.records import Change, Snapshot, newest
@@ -24,6 +24,7 @@ from worldsvc.settings import Settings
 from worldsvc.slices import Slices
 from worldsvc.state import device_bytes
 from worldsvc.state.copies import Copies
+from worldsvc.state.ledger import MARKS
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class WorkerSessions:
         self.residency = Residency(device, in_memory, self.store, names, settings.persist)
         self._residents, self._manager = self.residency.residents, self.residency.manager
         self._ledger = self.residency.ledger
-        self._restorer = Restorer(self.residency, self.store, settings)
+        self._changer = Changer(self._manager, device, settings.device_reduction)
+        self._restorer = Restorer(self.residency, self.store, self._changer, settings.persist)
         self._copier = Copier(models, self.residency, self.store, self._restorer, settings)
         self.unusable: dict[str, Message] = {}  # By key: the `error`, and the `facts` if they are known.
         self._settling: dict[str, int | None] = {}  # Sessions that have just changed, with the bytes they may reach.
@@ -126,7 +128,7 @@ class WorkerSessions:
                 raise _damaged(
                     None, stored if isinstance(stored, DamagedError) else DamagedError("its file was renamed")
                 )
-            loaded = model_of(self._models, stored[0])
+            loaded = model_of(self._models, *stored)
             self._residents[key] = Resident(facts.model_copy(update={"model": loaded.description.name}), loaded)
         except ServiceError as error:
             log.error("%s (file %s)", error, key)
@@ -153,7 +155,7 @@ class WorkerSessions:
                 yield from self._reserve(resident, peak, opens, timing)
             session = self._manager.get_or_create_session(key)
             with session.transaction():
-                reply = yield from self._restorer.apply(resident, change, timing)
+                reply = yield from self._changer.apply(change, model, timing)
                 timing.enter("persist")
                 holding = self.residency.admit(key)
                 if self._settings.persist and opens:

@@ -1,6 +1,5 @@
-"""What a session's file holds: a snapshot, and then the changes since. `docs/memory.md` describes the format."""
+"""What a session's file holds: a snapshot, and then the changes since. `docs/memory.md` describes the folder."""
 
-import sys
 from typing import Any, Literal, Self
 
 import torch
@@ -22,8 +21,8 @@ class Record(BaseModel):
     @classmethod
     def decode(cls, data: bytes) -> Self:
         try:
-            return cls.model_validate(unpack(data, max_values=sys.maxsize, max_depth=64))
-        except (ServiceError, ValidationError) as error:
+            return cls.model_validate(unpack(data, trusted=True))
+        except (ServiceError, ValidationError, RecursionError) as error:
             raise DamagedError("its file holds a record that cannot be read") from error
 
 

@@ -1,30 +1,17 @@
 """Bringing a session back onto the device, from the host or from its journal."""
 
-from typing import Any
-
-from worldsvc.engine.sessions.changes import apply
+from worldsvc.engine.sessions.changes import Changer
 from worldsvc.engine.sessions.records import Change, Snapshot
 from worldsvc.engine.sessions.residency import Residency, Resident
 from worldsvc.engine.sessions.store import SessionStore
 from worldsvc.engine.timing import Timing
-from worldsvc.settings import Settings
 from worldsvc.slices import Slices
 from worldsvc.state import trees
 
 
 class Restorer:
-    def __init__(self, residency: Residency, store: SessionStore, settings: Settings) -> None:
-        self._residency, self._store, self._settings = residency, store, settings
-
-    def apply(self, resident: Resident, change: Change, timing: Timing) -> Slices[dict[str, Any] | None]:
-        return apply(
-            change,
-            resident.loaded.model,
-            self._residency.manager,
-            timing,
-            self._residency.device,
-            self._settings.device_reduction,
-        )
+    def __init__(self, residency: Residency, store: SessionStore, changer: Changer, persists: bool) -> None:
+        self._residency, self._store, self._changer, self._persists = residency, store, changer, persists
 
     def bring_in(self, resident: Resident, timing: Timing) -> Slices[None]:
         key = resident.facts.key
@@ -45,7 +32,7 @@ class Restorer:
             if resident.tier == "disk":
                 self._residency.unload(resident)
             raise
-        if not self._settings.persist:
+        if not self._persists:
             self._store.remove(key)
         resident.tier = "device"
         self._residency.moves["device"] += 1
@@ -67,4 +54,4 @@ class Restorer:
         )
         resident.start, resident.reply = snapshot.start, snapshot.reply
         for change in changes:
-            resident.take(change, (yield from self.apply(resident, change, Timing())))
+            resident.take(change, (yield from self._changer.apply(change, resident.loaded.model, Timing())))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
 import subprocess
@@ -11,6 +12,8 @@ from typing import Protocol
 
 from worldsvc.protocol.errors import StartupError
 from worldsvc.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Process(Protocol):
@@ -68,6 +71,8 @@ class LocalLauncher:
         self._devices = named
 
     async def launch(self, replica: int) -> list[Link]:
+        if sys.stderr.isatty():  # Importing torch takes a while. Elsewhere a mistake should leave just its own line.
+            log.info("starting worker %d", replica)
         return [await self._start(name) for name in self._devices[replica * self._degree :][: self._degree]]
 
     async def _start(self, device: str) -> Link:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from worldsvc.engine.conditions import Changes
 from worldsvc.engine.workers.folders import folder_of, gather_strays
 from worldsvc.engine.workers.launching import choose_launcher
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
@@ -20,7 +21,7 @@ class Pool:
     def __init__(self, settings: Settings, folder: Path, on_change: Callable[[Replica], None]) -> None:
         self._settings, self._folder, self._on_change = settings, folder, on_change
         self._launcher = choose_launcher(settings)
-        self._changed = asyncio.Event()
+        self._changes = Changes()
         self._running: list[asyncio.Task[None]] = []
         self.replicas: list[Replica] = []
         self.models: list[Description] = []  # Empty until the first workers are up, and the stored sessions known.
@@ -35,10 +36,9 @@ class Pool:
         return [each for each in self.replicas if self.models and each.worker and not each.draining]
 
     async def until(self, condition: Callable[[], T | None]) -> T:
-        while not (value := condition()):
-            if self.stopping:
-                raise WorkerGoneError
-            await self._changed.wait()
+        await self._changes.until(lambda: self.stopping or condition())
+        if not (value := condition()):
+            raise WorkerGoneError
         return value
 
     async def worker(self) -> WorkerProcess:
@@ -63,8 +63,7 @@ class Pool:
         return max(workers, key=room)
 
     def announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changes.announce()
 
     async def run(self) -> None:
         """Runs until it is cancelled. Raises `StartupError` if one of the first workers cannot load."""
