@@ -2,13 +2,15 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from tests import dreamzero
 from tests.dreamzero import CHECKPOINT, observation
-from tests.servers import OMNI, PATIENCE_S, PUPPET, Server, until, worldsvc
+from tests.servers import OMNI, PATIENCE_S, PUPPET, ROOT, Server, environment, until, worldsvc
 
 PUPPET_ROUTE = f"{OMNI}?model=puppet"
 
@@ -96,12 +98,13 @@ def test_the_plan_agrees_with_stats(history):
     assert 0 <= slack <= plan["items"].get("pending_frames", 0)
 
 
-def test_bytes_stay_bounded_over_a_thousand_steps_and_are_freed(tmp_path):
+@pytest.mark.parametrize("steps", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_bytes_stay_bounded_over_many_steps_and_are_freed(tmp_path, steps):
     head = {"diffusion_model_cfg": {"num_layers": 1, "frame_seqlen": 1}, "image_encoder_cfg": {"vision_layers": 2}}
     folder = dreamzero.write_random_weights(dreamzero.configure(tmp_path / "model", head, view=(8, 8)))
     with Server(folder, "--option", "history=streaming", "--option", "step_cache=5") as server, server.robot() as robot:
         sizes = []
-        for step in range(1000):
+        for step in range(steps):
             assert robot.infer("a", **observation(step % 10, newest_only=True)).shape == (24, 8)
             sizes.append(server.stats()["total_nbytes"])
         assert max(sizes) == max(sizes[:20]) > 0
@@ -118,3 +121,13 @@ def test_a_server_stopped_in_mid_step_leaves_no_process(tmp_path, number):
         assert server.process.wait(PATIENCE_S) == (0 if number == signal.SIGINT else -number)
         assert not psutil.wait_procs([worker], 10)[1] or worker.status() == psutil.STATUS_ZOMBIE
         assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_short_soak_run():
+    command = [sys.executable, "-m", "benchmarks.soak", "--minutes", "0.4", "--clients", "16", "--steps", "8"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment())
+    assert result.returncode == 0, result.stderr
+    assert all(
+        f"{role} " in result.stdout for role in ("play", "robot of tabletop", "streaming", "read slowly", "forked")
+    )
