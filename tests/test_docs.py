@@ -30,8 +30,20 @@ def test_each_snippet_runs(server, code, tmp_path, monkeypatch, request):
         assert server.http.delete(f"/v1/videos/{job['id']}").is_success
 
 
-def test_links_lead_somewhere_and_every_setting_is_listed():
-    links = [(page, target) for page in PAGES for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
-    assert links and not [(page.name, target) for page, target in links if not (page.parent / target).exists()]
-    listed = (ROOT / "docs/configuration.md").read_text().replace("-", "_")
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+    assert links
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+
+
+def test_every_setting_is_listed():
+    listed = (ROOT / "docs/deployment.md").read_text().partition("## Access")[0].replace("-", "_")
     assert [name for name in Settings.model_fields if name not in listed] == []
