@@ -31,7 +31,7 @@ class ServerProcess:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
-            command = [sys.executable, "-m", "worldsvc", "serve", "--port", "0", *map(str, arguments)]
+            command = [sys.executable, "-P", "-m", "worldsvc", "serve", "--port", "0", *map(str, arguments)]
             self.process = subprocess.Popen(command, stderr=log, env=environment)
 
     def __enter__(self) -> Self:
