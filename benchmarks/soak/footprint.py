@@ -12,7 +12,8 @@ _RESIDENT = ("resident MiB", "of the server", "of the worker")
 
 def measure(worker_pid: int, folder: Path) -> dict[str, float]:
     processes = (worker := psutil.Process(worker_pid)).parent(), worker
-    resident = [each.memory_info().rss / 2**20 for each in processes]
+    # Without the libraries' pages, which the kernel may drop at any time, and so hide a leak.
+    resident = [(memory.rss - memory.shared) / 2**20 for memory in (each.memory_info() for each in processes)]
     maps = [Path(f"/proc/{each.pid}/maps").read_text() for each in processes]
     stored = 0
     for file in folder.rglob("*"):
