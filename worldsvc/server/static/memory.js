@@ -48,7 +48,7 @@ function showWorker({ id, ranks, alive, draining, queued }) {
 }
 
 function showSession({ id, worker, model, mode, tier, steps, items, shared_nbytes }) {
-  const note = `${model} · ${mode} · worker ${worker ?? "none"} · ${tier} · ${steps} steps · ${formatBytes(total(shared_nbytes))} shared`;
+  const note = `${model} · ${mode} · worker ${worker ?? "none"} · ${tier} · step ${steps} · ${formatBytes(total(shared_nbytes))} shared`;
   return breakdown("li", id, note, items);
 }
 
