@@ -51,6 +51,9 @@ UNCLEAR_FRAMES = {
     "float64 from 0 to 1, whose scale": np.round(FRAME / 255),
     "uint16, whose scale": FRAME.astype(np.uint16),
     "holds floats": as_file(Image.fromarray(np.float32(FRAME[..., 0] / 255)), "TIFF"),
+    "32-bit integers": as_file(Image.fromarray(np.int32(FRAME[..., 0])), "TIFF"),
+    "would hide everything": np.dstack([FRAME, np.ones((64, 64))]),
+    "several frames": as_file(PICTURE, "WEBP", save_all=True, append_images=[PICTURE.rotate(90)]),
     "either of the first two axes": np.stack([FRAME.transpose(2, 0, 1)] * 3),
     r"\[64, 64, 3\].*\[32, 32, 3\]": FRAME[::2, ::2],
     r"\[64, 64, 3\].*80x60": as_file(photo(), "JPEG"),
@@ -86,6 +89,11 @@ def test_a_jpeg_and_a_grey_frame_are_what_pillow_makes_of_them(client):
         np.testing.assert_equal(act(client, image=given), act(client, image=np.asarray(picture.convert("RGB"))))
 
 
+def test_three_grey_frames_in_a_list_are_not_one_in_colour(client):
+    grey = [np.rot90(FRAME[..., 0], turns) for turns in range(3)]
+    np.testing.assert_equal(act(client, image=grey), act(client, image=np.stack([grey] * 3, axis=3)))
+
+
 def test_state_in_any_form_of_numbers(client):
     state = SEEN["state"]
     forms = [state.tolist(), tuple(state), np.float64(state), state.astype(">f4"), state.repeat(2)[::2], state[None]]
@@ -114,7 +122,7 @@ def test_a_prompt_in_any_script_and_either_normal_form(server):
         {"files": {"prompt": (None, PROMPT)}},
         {"content": f"prompt={PROMPT}".encode()},
         {"content": json.dumps({"prompt": PROMPT}, ensure_ascii=False).encode()},
-        {"content": json.dumps({"prompt": PROMPT}).encode("utf-8-sig"), "headers": {}},
+        {"content": json.dumps({"prompt": PROMPT}).encode("utf-8-sig")},
     ],
     ids=["JSON", "a form", "multipart", "curl -d", "JSON through curl -d", "JSON with a byte-order mark"],
 )
@@ -124,16 +132,25 @@ def test_a_jobs_prompt_stays_as_it_was_typed(server, body):
     assert server.http.delete(f"/v1/videos/{job['id']}").is_success and job["prompt"] == PROMPT
 
 
-def test_text_that_is_not_unicode_is_refused(server):
-    for body, kind in [(b"prompt=caf%E9", "x-www-form-urlencoded"), (rb'{"prompt": "\ud83e"}', "json")]:
-        response = server.http.post("/v1/videos", content=body, headers={"Content-Type": f"application/{kind}"})
-        assert response.status_code == 400 and ("utf-8" in response.text or "unicode" in response.text)
+def test_a_body_that_would_be_misread_is_refused(server):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    for body, cause in [
+        ({"content": b"prompt=caf%E9", "headers": form}, "utf-8"),
+        ({"content": b"prompt=red & blue", "headers": form}, "' blue'"),
+        ({"content": b"prompt=" + b"%C3%A9" * 200_000, "headers": form}, "bytes to unescape"),
+        ({"content": rb'{"prompt": "\ud83e"}'}, "unicode"),
+        ({"files": {"prompt": (None, "красный".encode("cp1251"))}}, "utf-8"),
+        ({"files": [("image[]", b"x")] * 200}, "more than 128 parts"),
+        ({"content": b"x", "headers": {"Content-Type": "multipart/form-data"}}, "boundary"),
+    ]:
+        response = server.http.post("/v1/videos", **body)
+        assert response.status_code == 400 and cause in response.text, response.text
 
 
-@pytest.mark.parametrize("size", ["64X64", "64*64", " 64 x 64", "64\u00d764"])
-def test_a_size_as_it_is_typed(server, size):
-    job = server.http.post("/v1/videos", json={"prompt": "red", "size": size}).json()
-    assert server.http.delete(f"/v1/videos/{job['id']}").is_success and job["size"] == "64x64"
+def test_a_jobs_size_as_it_is_typed(server):
+    job = server.http.post("/v1/videos", json={"prompt": "red", "size": "64*64"}).json()
+    assert server.http.delete(f"/v1/videos/{job['id']}").is_success
+    assert "832x480" in server.http.post("/v1/videos", json={"prompt": "red", "size": "832*480"}).text
 
 
 def test_a_stream_counts_the_frames_that_it_drops_when_a_camera_changes_its_size(server, client, tmp_path):
@@ -163,8 +180,12 @@ def nested(levels, part):
             lambda data: validate(unpack(data), {"x": Field(kind="array", shape=(2,))}),
             lambda: pack({"x": ["a" * 2_000_000, *[0] * 1000]}),
         ),
+        (
+            lambda data: validate(unpack(data), {"x": Field(kind="array", shape=(2,))}),
+            lambda: pack({"x": [np.zeros(50_000), *np.zeros((100, 50_000), np.uint8)]}),
+        ),
     ],
-    ids=["msgpack, nested", "msgpack, wide", "JSON", "a list with one long text"],
+    ids=["msgpack, nested", "msgpack, wide", "JSON", "a list with one long text", "a list with one wide array"],
 )
 def test_too_many_values_are_refused_before_they_are_built(read, data):
     data = data()

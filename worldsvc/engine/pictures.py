@@ -1,6 +1,7 @@
 """Frames and images in the forms that clients send, as uint8 RGB. What could mean two things raises ValueError."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ def as_frames(value: object, size: tuple[int, ...] | None) -> NDArray[np.uint8]:
 
 
 def _is_one_frame(item: object) -> bool:
-    """An array of two axes may rather be a row of pixels."""
-    return isinstance(item, bytes) or (isinstance(item, np.ndarray) and (item.ndim != 2 or item.shape[1] == 1))
+    is_row_of_pixels = isinstance(item, np.ndarray) and item.shape[1:] in ((3,), (4,))
+    return isinstance(item, bytes | np.ndarray) and not is_row_of_pixels
 
 
 def _clip(value: object, size: tuple[int, ...] | None, most_pixels: int) -> NDArray[np.uint8]:
@@ -36,20 +37,23 @@ def _clip(value: object, size: tuple[int, ...] | None, most_pixels: int) -> NDAr
         raise ValueError(f"got {given.dtype.name} of shape {list(given.shape)}")
     _check_count(len(clip))
     levels = _as_levels(clip)
+    if levels.shape[3] == 4 and levels[..., 3].max() <= 1:  # Padding, or a share: laid over white, nothing is left.
+        raise ValueError("got a fourth channel that as alpha would hide everything; send the first three")
     return levels if levels.shape[3] == 3 else np.stack([as_rgb(frame) for frame in levels])
 
 
 def _pixels(value: object, most_pixels: int) -> NDArray[Any]:
+    decode = partial(decode_image, max_pixels=most_pixels, must_be_still=True)
     if isinstance(value, bytes):
-        return decode_image(value, most_pixels)
+        return decode(value)
     if not isinstance(value, list | np.ndarray):
         raise ValueError(f"got {type(value).__name__}")
     array = as_array(value)
     if array.dtype == np.uint8 and array.ndim == 1:  # A file, as `cv2.imencode` gives it,
-        return decode_image(array.tobytes(), most_pixels)
+        return decode(array.tobytes())
     if array.dtype == np.uint8 and array.shape[1:] == (1,):  # and as its older releases do.
         with contextlib.suppress(ValueError):
-            return decode_image(array.tobytes(), most_pixels)
+            return decode(array.tobytes())
     return array
 
 

@@ -12,7 +12,9 @@ MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 
 
-def decode_image(data: bytes, max_pixels: int = MAX_PIXELS, keep_alpha: bool = False) -> NDArray[np.uint8]:
+def decode_image(
+    data: bytes, max_pixels: int = MAX_PIXELS, keep_alpha: bool = False, must_be_still: bool = False
+) -> NDArray[np.uint8]:
     """An image file as upright RGB [H, W, 3], with transparency laid over white or kept as a fourth channel.
 
     Raises ValueError with the reason.
@@ -21,8 +23,11 @@ def decode_image(data: bytes, max_pixels: int = MAX_PIXELS, keep_alpha: bool = F
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > max_pixels:  # Known from the header, before any pixel is decoded.
                 raise ValueError(f"{image.width}x{image.height} is more than the {max_pixels} pixels allowed")
-            if image.mode == "F":  # Pillow would take shares from 0 to 1 for levels, and give black.
-                raise ValueError("the image holds floats, whose scale is not known")
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):  # A guess would often give black.
+                raise ValueError("the image holds floats or 32-bit integers, whose scale is not known")
+            # A phone's JPEG may carry further pictures, such as a depth map.
+            if must_be_still and image.format != "MPO" and getattr(image, "is_animated", False):
+                raise ValueError("the file holds several frames; send each as a file of its own")
             upright = _upright(image)
             return np.asarray(
                 upright.convert("RGBA") if keep_alpha and upright.has_transparency_data else _as_rgb(upright)

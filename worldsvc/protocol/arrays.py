@@ -5,15 +5,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from worldsvc.protocol.codec import MAX_VALUES
+
 
 def as_array(value: object) -> NDArray[Any]:
-    """Text is refused first: NumPy would give every entry of a list the room of the longest."""
-    pending = [value]
+    """NumPy gives every entry of a list the room of the widest. So text is refused first, and so are large mixtures."""
+    pending, types, count = [value], set(), 0
     while pending:
         if isinstance(item := pending.pop(), list):
             pending += item
         elif isinstance(item, str | bytes) or (isinstance(item, np.ndarray) and item.dtype.kind in "US"):
             raise ValueError("got text")
+        else:
+            types.add(item.dtype if isinstance(item, np.ndarray) else type(item))
+            count += item.size if isinstance(item, np.ndarray) else 1
+    if len(types) > 1 and count > MAX_VALUES:
+        raise ValueError(f"got {count} values of mixed types")
     try:
         return np.asarray(value)
     except ValueError as error:
