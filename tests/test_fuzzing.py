@@ -178,7 +178,8 @@ def test_an_import_is_opened_or_refused_and_harms_no_one(capped, exported, data)
         assert response.status_code in (200, 409, 422, 507), response.text
         if response.is_success:
             with capped.robot(OMNI) as robot:
-                assert robot.infer("a", **SEEN) is not None
+                reply = robot.infer("a", **SEEN)
+            assert isinstance(reply, np.ndarray) and reply.shape == (4, 2), reply
 
 
 @fuzzing
