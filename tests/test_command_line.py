@@ -13,8 +13,10 @@ from tests.dreamzero import CHECKPOINT
 from tests.hub import hub, unreachable_hub
 from tests.servers import PATIENCE_S, WORLDSVC, environment, worldsvc
 from worldsvc.protocol.errors import StartupError
-from worldsvc.protocol.sizes import parse_bytes
+from worldsvc.protocol.sizes import parse_bytes, parse_size
 from worldsvc.settings import read_settings
+
+GENERATE = "generate --prompt red --frames 4097 --output video.mp4"
 
 
 def refusal(*arguments, **variables):
@@ -53,13 +55,15 @@ def test_loading_and_warming_up_are_announced(server):
     assert re.search(r"loading \S+model.safetensors\n.*warming up tabletop.*serving", server.log, re.S)
 
 
-@pytest.mark.parametrize("command", ["serve --port 0", "generate --prompt red --frames 4097 --output video.mp4"])
-def test_ctrl_c_during_the_start_leaves_nothing(tmp_path, command):
+@pytest.mark.parametrize(
+    ("command", "number"), [("serve --port 0", signal.SIGINT), (GENERATE, signal.SIGINT), (GENERATE, signal.SIGTERM)]
+)
+def test_an_interrupt_during_the_start_leaves_nothing(tmp_path, command, number):
     options = {"cwd": tmp_path, "env": environment(cold=True), "text": True, "start_new_session": True}
     with subprocess.Popen([WORLDSVC, *command.split()], stderr=subprocess.PIPE, **options) as process:
         next(line for line in process.stderr if "loading" in line)
         workers = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        os.killpg(process.pid, number)  # As a terminal does.
         assert "Traceback" not in process.communicate(timeout=PATIENCE_S)[1]
     assert workers and not psutil.wait_procs(workers, PATIENCE_S)[1]
     assert list(tmp_path.iterdir()) == []
@@ -92,12 +96,21 @@ def test_variables_as_people_type_them(monkeypatch, caplog):
     monkeypatch.setenv("WORLDSVC_MEMORY_BUDGET", "cpu=4 GiB disk=8gb")
     monkeypatch.setenv("WORLDSVC_STATE_DIR", "~/state")
     monkeypatch.setenv("WORLDSVC_API_KEYS", "a-secret")
+    monkeypatch.setenv("WORLDSVC_api_key", "a-secret")
     settings = read_settings({})
     assert (settings.memory_budget, settings.state_dir) == ({"cpu": 4 << 30, "disk": 8 << 30}, Path.home() / "state")
-    assert caplog.messages == ["WORLDSVC_API_KEYS is ignored; did you mean WORLDSVC_API_KEY?"]
+    assert caplog.messages == [
+        f"WORLDSVC_{name} is ignored; did you mean WORLDSVC_API_KEY?" for name in ("API_KEYS", "api_key")
+    ]
 
 
 def test_sizes_are_read_as_people_type_them():
     assert {parse_bytes(text) for text in ("4G", "4 GiB", "4gb", "4096MiB", str(4 << 30))} == {4 << 30}
-    with pytest.raises(ValueError, match="4,5G"):
-        parse_bytes("4,5G")
+    for text, cause in [("4,5G", "'4,5G' is not a size"), ("80", "as in 80GiB"), ("1.5", "needs a unit")]:
+        with pytest.raises(ValueError, match=cause):
+            parse_bytes(text)
+
+
+@pytest.mark.parametrize("text", ["832X480", "832*480", " 832 x 480", "832\u00d7480"])
+def test_a_pictures_size_is_read_as_people_type_it(text):
+    assert parse_size(text) == (832, 480)

@@ -1,5 +1,6 @@
 """The `worldsvc` command. Each command imports what it needs itself, so that `--help` appears at once."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -185,6 +186,7 @@ def generate(
         "n": n,
         "output_type": "float" if as_float else None,
     }
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the unfinished file is removed.
     generate_files(read_settings(flags), fields, image or [], output)
 
 

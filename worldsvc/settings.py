@@ -148,9 +148,9 @@ def _check_combinations(settings: Settings) -> None:
 
 def _mention_mistyped_variables() -> None:
     """They are not refused, because other programs set such names too."""
-    known = [*Settings.model_fields, "config"]
+    known = [name.upper() for name in (*Settings.model_fields, "config")]
     for name in (each.removeprefix(_PREFIX) for each in os.environ if each.startswith(_PREFIX)):
-        if name.lower() not in known and (hint := suggestion(name, map(str.upper, known))):
+        if name not in known and (hint := suggestion(name.upper(), known)):
             log.warning("%s%s is ignored%s", _PREFIX, name, hint.replace("mean ", f"mean {_PREFIX}"))
 
 

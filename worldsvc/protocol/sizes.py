@@ -10,6 +10,8 @@ def parse_bytes(text: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text, re.IGNORECASE)
     if match is None:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 40GiB")
+    if not text.strip()[-1].isalpha() and 0 < float(match[1]) < 1024:  # Nobody means so few bytes.
+        raise ValueError(f"{text!r} needs a unit, as in {match[1]}GiB")
     return int(float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())))
 
 
