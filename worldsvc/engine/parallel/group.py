@@ -37,7 +37,8 @@ class Group:
         """`names` are those of the ranks' devices, as `/stats` shows them."""
         self.rank, self.size, self.names, self.device = rank, len(names), names, device
         self.followers = range(1, self.size)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        # Unless the name says "cpu", diffusers takes the accelerator that torch was built for, present or not.
+        backend = "nccl" if device.type == "cuda" else "cpu:gloo"
         distributed.init_process_group(backend, f"file://{rendezvous}", _FOR_EVER, self.size, rank)
         self.mesh = init_device_mesh(device.type, (self.size,))
         self.control = distributed.new_group(backend="gloo", timeout=_FOR_EVER)
