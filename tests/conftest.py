@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import settings
@@ -11,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.register_profile("fuzz", max_examples=4000, deadline=None, database=None, derandomize=False)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its children.
 
 
 def pytest_runtest_setup(item):

@@ -1,9 +1,11 @@
 import asyncio
 import contextlib
 import gc
+import re
 import socket
 import threading
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,7 +141,8 @@ def test_a_real_allocation_failure_on_a_gpu(spare):
 
 def test_large_arrays_cross_in_shared_memory_that_goes_with_its_last_user():
     def segments():
-        return sum("memfd:worldsvc" in region.path for region in psutil.Process().memory_maps(grouped=False))
+        """A Python that was built without memfd uses files that have no name."""
+        return len(re.findall(r" r--s .* \(deleted\)$", Path("/proc/self/maps").read_text(), re.M))
 
     async def receive():
         reader, writer = await asyncio.open_connection(sock=ours)
