@@ -12,7 +12,7 @@ import httpx
 
 from benchmarks.serving import serving
 from benchmarks.soak import footprint, roles
-from benchmarks.soak.episodes import record_episodes, record_jobs, tally
+from benchmarks.soak.episodes import SKIPPED, record_episodes, record_jobs, tally
 from benchmarks.tiny_wan import save_pipeline
 
 DREAMZERO = Path(__file__).parents[2] / "tests/data/dreamzero/checkpoint"
@@ -79,6 +79,8 @@ def main() -> None:
     print("no answer was wrong:", ", ".join(f"{name} {count}" for name, count in sorted(tally.items())))
     if arguments.minutes < JUDGED_FROM_MINUTES:
         print(f"the footprint is judged only in runs of {JUDGED_FROM_MINUTES} minutes or more")
+    elif not tally[SKIPPED]:
+        raise SystemExit("no reader fell far enough behind to fill its backlog; run for longer")
     elif not footprint.compare(samples):
         raise SystemExit("the footprint is not flat")
 

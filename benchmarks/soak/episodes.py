@@ -18,6 +18,7 @@ JOBS = [
     {"model": "tabletop", "prompt": "reach the red disc", "num_frames": 21},
     {"model": "wan", "prompt": "a cat", "size": "384x256", "num_frames": 5, "num_inference_steps": 1},
 ]
+SKIPPED = "chunks that slow readers skipped"
 tally: Counter[str] = Counter()
 
 

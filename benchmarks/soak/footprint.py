@@ -1,6 +1,7 @@
 """What a server and its worker hold of the machine, and whether that stays flat."""
 
 import contextlib
+import re
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -22,7 +23,7 @@ def measure(worker_pid: int, folder: Path) -> dict[str, float]:
     return dict(zip(_RESIDENT, (sum(resident), *resident), strict=True)) | {
         "descriptors": sum(each.num_fds() for each in processes),
         "threads": sum(each.num_threads() for each in processes),
-        "shared segments": sum(each.count("memfd:") + each.count("/dev/shm/") for each in maps),
+        "shared segments": sum(len(re.findall(r"^\S+ ...s .*(/dev/shm/|\(deleted\))", each, re.M)) for each in maps),
         "disk MiB": stored / 2**20,
     }
 

@@ -8,7 +8,7 @@ import socket
 import httpx
 from websockets.asyncio.client import connect
 
-from benchmarks.soak.episodes import Episode, digest, tally
+from benchmarks.soak.episodes import SKIPPED, Episode, digest, tally
 from worldsvc.client import AsyncClient, AsyncSession
 from worldsvc.protocol.codec import pack, unpack
 
@@ -67,6 +67,8 @@ async def slow_reader(url: str, episodes: list[Episode], rng: random.Random) -> 
     """It watches a session through a narrow socket, and falls ever further behind."""
     episode, narrow = rng.choice(episodes), socket.socket()
     narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    # With loopback's huge packets, the kernel would hold megabytes before the server noticed anything.
+    narrow.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460)
     narrow.connect(("127.0.0.1", httpx.URL(url).port))
     address, skipped = f"{url.replace('http', 'ws')}/v1/session", 0
     async with (
@@ -83,7 +85,7 @@ async def slow_reader(url: str, episodes: list[Episode], rng: random.Random) -> 
             if count % _READS_ONE_IN == 0:
                 chunk = unpack(await wire.recv())
                 episode.check(chunk["index"], chunk["outputs"]["frames"], "read slowly")
-                tally["chunks that slow readers skipped"] += chunk["skipped_chunks"] - skipped
+                tally[SKIPPED] += chunk["skipped_chunks"] - skipped
                 skipped = chunk["skipped_chunks"]
 
 
