@@ -82,6 +82,23 @@ def test_a_step_that_keeps_failing_ends_its_session_alone():
         assert bystander.step().actions.item() == 2 and f"'{failing.id}'" in server.log
 
 
+def test_a_steps_last_try_has_the_worker_to_itself(tmp_path):
+    reached = tmp_path / "gate.reached"
+    with Server(PUPPET) as server, server.robot() as unlucky, server.robot() as other:
+        other.infer("b")
+        hold(unlucky, "a", tmp_path / "gate")
+        for is_last in (False, True):
+            reached.unlink()
+            server.kill_worker()
+            if is_last:
+                until(lambda: server.http.get("/readyz").status_code == 503 or reached.exists())
+                other.send({"session_id": "b"})
+            until(reached.exists)
+        assert server.stats()["workers"][0]["queued"] == 1
+        (tmp_path / "gate").touch()
+        assert [each.receive()["actions"].item() for each in (unlucky, other)] == [1, 2]
+
+
 def test_a_robot_that_never_got_its_reply_gets_it_when_it_asks_again(server, tmp_path):
     request = {"gate": str(tmp_path / "gate")}
     with server.robot(model="puppet") as robot:

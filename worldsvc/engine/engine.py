@@ -38,6 +38,7 @@ class Engine:
         self.pool = self.placement.pool
         self.loras = ServerLoras(settings, self.pool.worker)
         self._retrying = asyncio.Lock()
+        self._suspect: Session | None = None  # It holds that lock, and is on its last try.
         self.receipts = folder / "receipts"
         self.receipts.mkdir(mode=0o700, exist_ok=True)
 
@@ -174,18 +175,26 @@ class Engine:
     async def _ask(self, session: Session, op: str, request: Message) -> Message:
         session.check_alive()
         worker = await self.placement.worker_for(session)
+        while (suspect := self._suspect) and suspect is not session and suspect.worker in (None, worker):
+            async with self._retrying:
+                session.check_alive()
+            worker = await self.placement.worker_for(session)
         session.check_alive()
         return await worker.call(op, **request)
 
     async def _ask_again(self, session: Session, op: str, request: Message) -> Message:
-        """Requests are tried again one at a time, so that one which kills workers takes no other with it."""
-        for _ in range(_MOST_FAILURES - 1):
-            async with self._retrying:
-                with contextlib.suppress(WorkerGoneError):
+        """Requests are tried again one at a time. During the last try new ones wait too, so none can get it blamed."""
+        async with self._retrying:
+            for is_last in (False, True):
+                self._suspect = session if is_last else None
+                try:
                     return await self._ask(session, op, request)
-            if self.pool.stopping:
-                raise WorkerGoneError
-        problem = f"session {brief(session.id)} has ended, because its step killed {_MOST_FAILURES} workers"
+                except WorkerGoneError:
+                    if self.pool.stopping:
+                        raise
+                finally:
+                    self._suspect = None
+        problem = f"session {brief(session.id)} has ended, because its step killed 3 workers"
         await self.close(session, ServiceError(Code.SESSION_LOST, problem))
         raise WorkerGoneError
 
