@@ -146,7 +146,9 @@ def test_a_text_frame_is_an_error_on_the_root_route(server):
 def test_the_message_limit_is_64_mib(server):
     with server.robot(PUPPET_ROUTE) as robot:
         assert robot.infer("a", padding=bytes((64 << 20) - 100)).item() == 1
+        # Only its header: a client that goes on sending may meet a reset before it has read the reason.
+        robot.socket.socket.sendall(b"\x82\xff" + ((64 << 20) + 1).to_bytes(8) + bytes(4))
         with pytest.raises(ConnectionClosed) as closed:
-            robot.infer("a", padding=bytes(64 << 20))
+            robot.receive()
         assert closed.value.rcvd.code == 1009
     assert server.session("a")["steps"] == 1
