@@ -90,6 +90,7 @@ def test_shapes_beyond_the_limit_run_uncompiled(tmp_path):
         torch.testing.assert_close(served.episode(steps=2), expected, rtol=0, atol=5e-5)
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_same_numbers(tmp_path, caplog):
     served = Served("self_forcing", tmp_path)
     expected = served.episode(steps=3)

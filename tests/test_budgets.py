@@ -26,7 +26,11 @@ def tiers(server):
 
 
 @pytest.mark.parametrize(
-    ("persist", "calls"), [("--persist", 2), ("--no-persist", 6), pytest.param("--persist", 19, marks=pytest.mark.slow)]
+    ("persist", "calls"),
+    [
+        ("--persist", 2),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("--no-persist", 6), ("--persist", 19)]),
+    ],
 )
 def test_twelve_episodes_match_the_vectors_under_a_budget_for_three(persist, calls):
     budget, events = 3 * DREAMZERO_BYTES, EVENTS[:calls]

@@ -107,6 +107,7 @@ def test_a_lora_that_cannot_be_used_is_refused_with_the_reason(studio, tmp_path)
         assert problem in call(studio, "set_lora", lora_nickname="x", lora_path="flux/a", **fields).json()["detail"]
 
 
+@pytest.mark.slow
 def test_start_up_and_the_hub_which_is_for_the_administrator(studio, tmp_path):
     (tmp_path / "hub/someone/style").mkdir(parents=True)
     shutil.copy(

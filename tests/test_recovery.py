@@ -117,6 +117,7 @@ def test_a_stream_resumes_after_a_dropped_socket(client):
         assert any(chunk.index > first.index + 10 for chunk in stream)
 
 
+@pytest.mark.slow
 def test_a_short_stress_run():
     command = [sys.executable, "-m", "benchmarks.stress", "--kills", "10", "--seed", "1"]
     # It compares bit for bit, which batches do not promise on every CPU.

@@ -42,6 +42,7 @@ def empty_hub_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+@pytest.mark.slow
 def test_each_hub_id_downloads_just_what_it_needs_and_then_works_offline(tmp_path, monkeypatch):
     root = tmp_path / "hub"
     for preset, hub_id in HUB_IDS.items():

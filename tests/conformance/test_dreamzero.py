@@ -78,6 +78,7 @@ def test_sessions_interleaved_slice_by_slice_match_the_vectors():
                     del running[index]
 
 
+@pytest.mark.slow
 def test_the_recording_gives_the_authors_actions_and_a_video(reference_data, tmp_path):
     droid = reference_data / "models/dreamzero/droid"
     with Server(droid / "checkpoint") as server:

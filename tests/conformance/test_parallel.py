@@ -52,7 +52,7 @@ def assert_equals_its_pipeline(server, folder, model, **request):
     assert np.abs(send(case, str(server.http.base_url))[0] - directly(case, folder)).max() <= 1
 
 
-@pytest.mark.parametrize("mode", ["guidance", "ulysses", "ring", slow("tensor"), slow("fsdp")])
+@pytest.mark.parametrize("mode", ["guidance", "ulysses", slow("ring"), slow("tensor"), slow("fsdp")])
 def test_each_mode_of_our_core_gives_the_same_results(mode, folder, alone):
     stock = (
         {"flux": {}, "z-image": {"negative_prompt": "a very long and blurry text " * 3}}
