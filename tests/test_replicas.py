@@ -1,15 +1,19 @@
 """Several workers behind one endpoint."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.dreamzero import CHECKPOINT, assert_matches, observation
 from tests.servers import PUPPET, ROOT, Server, environment, until
 from worldsvc.client import Client
+from worldsvc.engine.workers.replica import Replica
+from worldsvc.settings import Settings
 
 NAMES = "abcd"
 
@@ -91,3 +95,18 @@ def test_a_ray_cluster_follows_its_nodes(tmp_path):
     command = [*isolated, sys.executable, "-m", "tests.ray_cluster", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment(cold=True), timeout=400)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+
+
+def test_a_stop_that_comes_together_with_a_pulse_is_not_missed(tmp_path):
+    pulses = []
+
+    async def call(op):
+        pulses.append(op)
+        assert len(pulses) == 1, "it goes on watching"
+        watching.cancel()
+        return {"slice_seconds": 0}
+
+    worker = SimpleNamespace(ranks=[SimpleNamespace(call=call)], ended=lambda: asyncio.sleep(0))
+    with asyncio.Runner() as runner, pytest.raises(asyncio.CancelledError):
+        watching = runner.get_loop().create_task(Replica(0, tmp_path, Settings(), print)._watch(worker))
+        runner.get_loop().run_until_complete(watching)

@@ -117,7 +117,8 @@ class Connection:
         deadline, pause = time.monotonic() + self._reconnect_for, 0.02
         while time.monotonic() < deadline:
             try:
-                await asyncio.wait_for(self._dial(), deadline - time.monotonic())
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    await self._dial()
             except (ServiceError, TimeoutError):
                 return False
             except ConnectionError:

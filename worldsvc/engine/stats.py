@@ -64,7 +64,8 @@ async def _report(replica: Replica, asked_for: str) -> dict[str, Any]:
     if (worker := replica.worker) is not None:
         with contextlib.suppress(WorkerGoneError, TimeoutError):
             asking = asyncio.gather(*(rank.call("stats") for rank in worker.ranks))
-            report, *followers = await asyncio.wait_for(asking, _ANSWER_WITHIN_S)
+            async with asyncio.timeout(_ANSWER_WITHIN_S):
+                report, *followers = await asking
             return report | {"worker": facts | _describe_worker(worker, report, followers)}
     absent = {"pid": None if worker is None else worker.pid, "node": "", "device": asked_for, "alive": False}
     return {

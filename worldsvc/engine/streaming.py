@@ -77,7 +77,8 @@ class Stream:
                     # A late chunk is not made up for by a burst.
                     due = max(due + len(result.outputs.get("frames", [None])) / self._fps, time.monotonic())
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._stopping.wait(), due - time.monotonic())
+                        async with asyncio.timeout(due - time.monotonic()):
+                            await self._stopping.wait()
         finally:
             self._session.stream = None
             self._session.listeners.discard(self._notice_end)

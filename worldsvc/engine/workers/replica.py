@@ -72,12 +72,14 @@ class Replica:
             while True:
                 self._asked_at = time.monotonic()
                 for rank in worker.ranks:
-                    pulse = await asyncio.wait_for(rank.call("pulse"), min(limit, _SILENT_AT_MOST_S))
+                    async with asyncio.timeout(min(limit, _SILENT_AT_MOST_S)):
+                        pulse = await rank.call("pulse")
                     if pulse["slice_seconds"] > limit:
                         return f"has been in one slice of work for more than {limit:g} s"
                 self._asked_at = None
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(worker.ended(), _PULSE_EVERY_S)
+                    async with asyncio.timeout(_PULSE_EVERY_S):
+                        await worker.ended()
         except TimeoutError:
             return "does not answer"
         except WorkerGoneError:
