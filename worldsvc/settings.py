@@ -150,8 +150,8 @@ def _mention_mistyped_variables() -> None:
     """They are not refused, because other programs set such names too."""
     known = [name.upper() for name in (*Settings.model_fields, "config")]
     for name in (each.removeprefix(_PREFIX) for each in os.environ if each.startswith(_PREFIX)):
-        if name not in known and (hint := suggestion(name.upper(), known)):
-            log.warning("%s%s is ignored%s", _PREFIX, name, hint.replace("mean ", f"mean {_PREFIX}"))
+        if name not in known and (hint := suggestion(name.upper(), known, _PREFIX)):
+            log.warning("%s%s is ignored%s", _PREFIX, name, hint)
 
 
 def _read_toml(path: Path | None) -> dict[str, Any]:

@@ -7,26 +7,27 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from worldsvc.protocol.codec import MAX_VALUES
 from worldsvc.protocol.errors import Code, ServiceError, StartupError, bad_input
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
-_MOST_JSON_VALUES = 1 << 18
 
 
 def read_json(text: str | bytes) -> Any:
     """Raises ValueError. A value takes far more memory than its text, so they are counted first, by their commas."""
     data = text.encode() if isinstance(text, str) else text
-    if sum(map(data.count, b",[{")) > _MOST_JSON_VALUES:
-        raise ValueError(f"it holds more than {_MOST_JSON_VALUES} values")
+    if sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise ValueError(f"it holds more than {MAX_VALUES} values")
     try:
         return json.loads(text)
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
 
 
-def suggestion(mistyped: str, names: Iterable[str]) -> str:
-    """The end of a message, which is empty if no name is near."""
-    return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(mistyped, list(names), 1, 0.7))
+def suggestion(mistyped: str, names: Iterable[str], prefix: str = "") -> str:
+    """The end of a message, or nothing if no name is near. A prefix that all names share is shown, not compared."""
+    nearest = difflib.get_close_matches(mistyped, list(names), 1, 0.7)
+    return f"; did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def parse(schema: type[Parsed], data: object, origin: str) -> Parsed:
