@@ -185,8 +185,8 @@ class Engine:
     async def _ask_again(self, session: Session, op: str, request: Message) -> Message:
         """Requests are tried again one at a time. During the last try new ones wait too, so none can get it blamed."""
         async with self._retrying:
-            for is_last in (False, True):
-                self._suspect = session if is_last else None
+            for attempt in range(2, _MOST_FAILURES + 1):
+                self._suspect = session if attempt == _MOST_FAILURES else None
                 try:
                     return await self._ask(session, op, request)
                 except WorkerGoneError:
@@ -194,7 +194,7 @@ class Engine:
                         raise
                 finally:
                     self._suspect = None
-        problem = f"session {brief(session.id)} has ended, because its step killed 3 workers"
+        problem = f"session {brief(session.id)} has ended, because its step killed {_MOST_FAILURES} workers"
         await self.close(session, ServiceError(Code.SESSION_LOST, problem))
         raise WorkerGoneError
 

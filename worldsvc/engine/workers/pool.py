@@ -36,10 +36,12 @@ class Pool:
         return [each for each in self.replicas if self.models and each.worker and not each.draining]
 
     async def until(self, condition: Callable[[], T | None]) -> T:
-        await self._changes.until(lambda: self.stopping or condition())
-        if not (value := condition()):
-            raise WorkerGoneError
-        return value
+        def unless_stopping() -> T | None:
+            if not (value := condition()) and self.stopping:
+                raise WorkerGoneError
+            return value
+
+        return await self._changes.until(unless_stopping)
 
     async def worker(self) -> WorkerProcess:
         """Any. Waits while there is none."""
