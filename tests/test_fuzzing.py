@@ -199,18 +199,31 @@ def loaded(exported):
     return Loaded(local.adapter.describe(), local.model, exported[0][0]["fingerprint"])
 
 
-@fuzzing
-@given(st.data())
-def test_no_journal_keeps_a_worker_from_starting(exported, loaded, data):
-    records, key = exported[0], session_key("", exported[0][0]["facts"]["id"])
+def check_that_a_worker_starts(loaded, session_id, content):
+    key = session_key("", session_id)
     with tempfile.TemporaryDirectory() as folder:
         (file := journal.journal_path(Path(folder), key)).parent.mkdir()
-        file.write_bytes(as_journal(data.draw(changed(records))))
+        file.write_bytes(content)
         budgets = {"cpu": 1 << 30, "disk": 1 << 30}
         sessions = WorkerSessions({"tabletop": loaded}, torch.device("cpu"), budgets, Settings(), Path(folder))
         assert [*sessions.residency.residents, *sessions.unusable] == [key] and file.exists()
         for resident in sessions.residency.residents.values():
             assert resident.facts.mode in loaded.description.modes and frame(resident.facts.model_dump())
+
+
+@fuzzing
+@given(st.data())
+def test_no_journal_keeps_a_worker_from_starting(exported, loaded, data):
+    records = exported[0]
+    check_that_a_worker_starts(loaded, records[0]["facts"]["id"], as_journal(data.draw(changed(records))))
+
+
+@pytest.mark.parametrize("depth", [100, 400, 1000, 100_000])
+@pytest.mark.parametrize("field", ["tree", "start", "reply"])
+def test_no_depth_of_nesting_keeps_a_worker_from_starting(exported, loaded, field, depth):
+    snapshot = exported[0][0]
+    record = msgpack.packb(snapshot | {field: {"a": "nest"}}).replace(b"\xa4nest", b"\x91" * depth + b"\xc0")
+    check_that_a_worker_starts(loaded, snapshot["facts"]["id"], b"".join(journal.parts([record])))
 
 
 @pytest.mark.parametrize("facts", [{"created_at": float("nan")}, {"steps": (1 << 64) - 1}, {"mode": "other"}])

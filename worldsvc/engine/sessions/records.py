@@ -20,6 +20,7 @@ class Record(BaseModel):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
+        """It sets no limits, so that whatever a session stored opens again. Imports are checked before this."""
         try:
             return cls.model_validate(unpack(data, trusted=True))
         except (ServiceError, ValidationError, RecursionError) as error:
