@@ -34,7 +34,7 @@ def main(state, scratch):
     # With its accelerators given, Ray asks no cloud what machine it is on.
     node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    flags = ["--ray-address", cluster.address, "--state-dir", state, "--memory-budget", "cpu=64MiB"]
+    flags = ["--ray-address", "auto", "--state-dir", state, "--memory-budget", "cpu=64MiB"]
     with Server(CHECKPOINT, *flags, cold=True) as server, server.robot() as robot:
 
         def alive():
