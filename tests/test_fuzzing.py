@@ -234,6 +234,17 @@ def test_an_import_with_impossible_facts_is_refused(capped, exported, facts):
         assert capped.http.post("/v1/sessions/import", content=file).json()["error"]["code"] == "session_damaged"
 
 
+@pytest.mark.parametrize("changes", [0, 3])
+@pytest.mark.parametrize("part", [-2, -1], ids=["KV cache", "text context"])
+def test_an_import_whose_tensors_do_not_fit_the_model_is_refused(capped, exported, part, changes):
+    """A replay does not sample again, so it need not touch them."""
+    records = copy.deepcopy(exported[0][: 1 + changes])
+    records[0]["blobs"][part]["shape"].remove(1)
+    with harming_nothing(capped):
+        response = capped.http.post("/v1/sessions/import", content=as_archive(records, exported[1]))
+        assert response.status_code == 422 and "does not fit the model" in response.text
+
+
 def test_an_archive_with_a_huge_directory_is_refused_before_that_is_read(capped, exported):
     file = as_archive(exported[0], exported[1] | {str(number).ljust(60_000): b"" for number in range(150)})
     with harming_nothing(capped):

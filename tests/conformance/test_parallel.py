@@ -73,6 +73,8 @@ def test_each_mode_of_our_core_gives_the_same_results(mode, folder, alone):
             twin = client.attach("a").fork()
             assert server.stats()["total_nbytes"] == stats["total_nbytes"]
             assert_matches(twin.step(**observation(3)).actions, 3)
+            twin.export(folder / "twin.zip")
+            assert_matches(client.import_session(folder / "twin.zip").step(**observation(4)).actions, 4)
         for index in range(3, 6):
             assert_matches(robot.infer("a", **observation(index)), index)
         for ours, expected in zip(streams(server), alone[0], strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from worldsvc.engine.adapter import Adapter, Model, Step, Values
 from worldsvc.progress import tracked
 from worldsvc.protocol.description import Description, Field
 from worldsvc.settings import Settings
-from worldsvc.slices import finish
+from worldsvc.slices import Slices, finish
 from worldsvc.state import SessionStateManager
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,15 @@ class Loaded:
             for _ in tracked(f"warming up {self.description.name} in the mode {name}", range(self.model.warm_up_steps)):
                 finish(self.model.step(step, _blank(mode.inputs)))
                 finish(self.model.settle(step))
+
+    def rehearse(self, items: dict[str, Any], mode: str, prompt: str) -> Slices[None]:
+        """Take a step from a copy of a session's items, and keep nothing of it."""
+        step = Step("rehearsal", SessionStateManager(), mode)
+        step.manager.get_or_create_session(step.session_id).replace(items)
+        yield from self.model.step(step, self.blank_inputs(mode, prompt))
+
+    def blank_inputs(self, mode: str, prompt: str) -> Values:
+        return {**_blank(self.description.modes[mode].inputs), "prompt": prompt}
 
 
 def choose_offload(settings: Settings, device: torch.device, folder: Path) -> Offload | None:

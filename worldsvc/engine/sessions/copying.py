@@ -83,7 +83,7 @@ class Copier:
                 self._store.remove(resident.facts.key)
 
     def import_(self, key: str, request: Message, timing: Timing) -> Slices[Message]:
-        """The session is restored at once, so that a file that cannot be used is refused now."""
+        """The session is restored and tried at once, so that a file that cannot be used is refused now."""
         snapshot, changes, tensors = read_archive(Path(request["file"]), available_memory() // _COPIES_IN_READING)
         loaded = model_of(self._models, snapshot, changes)
         facts = newest(snapshot, changes).facts.model_copy(
@@ -94,10 +94,23 @@ class Copier:
         resident = self._residency.residents[key] = Resident(facts, loaded)
         try:
             yield from self._restorer.bring_in(resident, timing)
+            yield from self._try_a_step(resident)
         except BaseException as error:
             self._residency.residents.pop(key, None)
+            self._residency.unload(resident)
             self._store.remove(key)
             if isinstance(error, ServiceError) or not isinstance(error, Exception) or is_out_of_memory(error):
                 raise
             raise DamagedError("what it holds does not fit the model") from error
         return {"facts": facts.model_dump()}
+
+    def _try_a_step(self, resident: Resident) -> Slices[None]:
+        """Only the model knows what its state must look like, and a replay leaves parts of that unread."""
+        facts, loaded, residency = resident.facts, resident.loaded, self._residency
+        with contextlib.suppress(ServiceError):  # Too little room, or refused blank inputs, is not the file's fault.
+            peak = loaded.model.session_bytes(facts.mode, loaded.blank_inputs(facts.mode, facts.prompt))
+            held = residency.ledger.exclusive(facts.key, str(residency.device))
+            yield from residency.reserve(facts.key, max(peak - held, 0))
+            if resident.tier == "device":  # It may have been moved away while it waited for room.
+                items = residency.manager.get_or_create_session(facts.key).items()
+                yield from loaded.rehearse(items, facts.mode, facts.prompt)
