@@ -45,6 +45,7 @@ def test_killing_and_draining_workers_changes_no_action(tmp_path):
             server.http.post("/v1/videos", json={"model": "puppet", "prompt": f"wait for {gate}"}) for _ in range(3)
         ]
         until(lambda: [each["status"] for each in server.stats()["jobs"]] == ["in_progress", "in_progress", "queued"])
+        os.kill(stats["workers"][1]["pid"], signal.SIGSTOP)  # So that it cannot answer before it is killed.
         robot.send({"endpoint": "infer", "session_id": "b", **observation(2)})
         os.kill(stats["workers"][1]["pid"], signal.SIGKILL)
         assert_matches(robot.receive(), 2)
@@ -52,7 +53,8 @@ def test_killing_and_draining_workers_changes_no_action(tmp_path):
         for name in "acd":
             assert_matches(robot.infer(name, **observation(2)), 2)
         play(robot, [3, 4])
-        assert places(server) == [0] * 4
+        # "d" was idle, so it stays if its worker is back before its next step.
+        assert (before_draining := places(server))[:3] == [0] * 3
         until(
             lambda: (
                 {server.http.get(f"/v1/videos/{job.json()['id']}").json()["status"] for job in jobs} == {"completed"}
@@ -61,7 +63,8 @@ def test_killing_and_draining_workers_changes_no_action(tmp_path):
 
         until(lambda: server.stats()["workers"][1]["alive"])
         robot.send({"endpoint": "infer", "session_id": "a", **observation(5)})
-        assert server.http.post("/v1/workers/0/drain").json() == {"id": 0, "draining": True, "moved": 4}
+        drained = server.http.post("/v1/workers/0/drain").json()
+        assert drained == {"id": 0, "draining": True, "moved": before_draining.count(0)}
         assert_matches(robot.receive(), 5)
         for name in "bcd":
             assert_matches(robot.infer(name, **observation(5)), 5)
