@@ -5,7 +5,7 @@ for that name on a device is given the copy that is there already.
 """
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,28 +20,37 @@ class Copies:
 
     def name(self, tensor: Tensor) -> str:
         if tensor not in self._names:
-            self._remember(secrets.token_hex(16), tensor)
+            self.keep(secrets.token_hex(16), tensor)
         return str(self._names[tensor])
 
-    def get(self, name: str, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
-        tensor = self._alive.get((name, device))
-        if tensor is None:
-            tensor = make().to(device)
-            self._remember(name, tensor)
-        return tensor
+    def find(self, name: str, device: torch.device) -> Tensor | None:
+        return self._alive.get((name, device))
 
-    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
-        return self.get(self.name(tensor), device, lambda: whole(tensor))
+    def keep(self, name: str, tensor: Tensor) -> Tensor:
+        """Give a new copy its name. If another has arrived on that device meanwhile, that one is returned."""
+        copy = self._alive.setdefault((name, tensor.device), tensor)
+        self._names[copy] = name
+        return copy
 
-    def _remember(self, name: str, tensor: Tensor) -> None:
-        self._names[tensor] = name
-        self._alive[name, tensor.device] = tensor
+
+def is_divided(tensor: Tensor) -> bool:
+    """Whether other ranks hold parts of it."""
+    remote = getattr(tensor, "remote", None)
+    return remote is not None and remote.whole is not None
+
+
+def whole_nbytes(tensor: Tensor) -> int:
+    return int(vars(tensor)["remote"].whole_nbytes) if is_divided(tensor) else tensor.nbytes
+
+
+def team_of(tensor: Tensor) -> int | None:
+    """The number of the team of ranks that it is divided among."""
+    return vars(tensor)["remote"].team if is_divided(tensor) else None
 
 
 def whole(tensor: Tensor) -> Tensor:
     """Gathered from every rank that holds a part of it, so that what is stored does not depend on `--parallel`."""
-    remote = getattr(tensor, "remote", None)
-    return tensor if remote is None or remote.whole is None else remote.whole(tensor)
+    return vars(tensor)["remote"].whole(tensor) if is_divided(tensor) else tensor
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -49,9 +58,14 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def to_bytes(tensor: Tensor) -> memoryview:
-    dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return flat_bytes(tensor.cpu()).numpy().data
+
+
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """Its elements in order, as uint8. It is a view if the tensor is contiguous."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     flat = dense.as_strided([dense.numel()], [1])  # With one element or none, any stride counts as contiguous.
-    return flat.view(torch.uint8).numpy().data
+    return flat.view(torch.uint8)
 
 
 def from_bytes(data: bytes, dtype: str, shape: Sequence[int]) -> Tensor:

@@ -60,15 +60,25 @@ class Ledger:
     def nbytes(self, session_id: str, device: str) -> int:
         return self._holdings.get(session_id, _NOTHING).nbytes.get(device, 0)
 
+    def nbytes_in_all(self, session_id: str) -> int:
+        return sum(self._holdings.get(session_id, _NOTHING).nbytes.values())
+
     def exclusive(self, session_id: str, device: str) -> int:
         return self._exclusive[session_id][device] if session_id in self._exclusive else 0
 
     def growth(self, session_id: str, holding: Holding) -> Counter[str]:
         """By how much each device's total would change if this were recorded."""
         change = covered(span for span in holding.spans if span not in self._holders)
-        released = self._holdings.get(session_id, _NOTHING).spans - holding.spans
-        change.subtract(covered(span for span in released if len(self._holders[span]) == 1))
+        change.subtract(covered(self.released(session_id, holding)))
         return change
+
+    def released(self, session_id: str, holding: Holding) -> set[Span]:
+        """The spans that no session would hold any more if this were recorded."""
+        dropped = self._holdings.get(session_id, _NOTHING).spans - holding.spans
+        return {span for span in dropped if len(self._holders[span]) == 1}
+
+    def unheld(self, spans: set[Span]) -> list[Span]:
+        return [span for span in spans if span not in self._holders]
 
     def record(self, session_id: str, holding: Holding) -> None:
         with self._lock:

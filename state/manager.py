@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from worldsvc.state.accounting import device_bytes
+from worldsvc.state.accounting import Span, covered, device_bytes
+from worldsvc.state.flights import Flight
 from worldsvc.state.ledger import Holding, Ledger
 from worldsvc.state.session import SessionState
 
@@ -33,7 +34,8 @@ class SessionStateManager:
         self.budgets = dict(budgets or {})
         self._records: dict[str, SessionRecord] = {}
         self._ledger = Ledger()
-        self._reservations: dict[str, int] = {}  # For each session that has an operation running.
+        self._reservations: dict[str, dict[str, int]] = {}  # For each running operation, by device.
+        self.flights: set[Flight] = set()
 
     # Sessions.
 
@@ -93,12 +95,19 @@ class SessionStateManager:
         """By how many bytes each device's total would change if `holding` were committed."""
         return self._ledger.growth(key, holding)
 
+    def dropped(self, key: str, holding: Holding) -> int:
+        """How many of its bytes on `device` the session lets go of, if `holding` is committed."""
+        return covered(self._ledger.released(key, holding))[self.device]
+
     def commit(self, key: str, holding: Holding | None = None) -> None:
         """Enter what a session holds in the ledger. Give `holding` if it has just been measured."""
         self._ledger.record(key, holding or self.measure(key))
 
     def held_by(self, key: str, device: str) -> int:
         return self._ledger.nbytes(key, device)
+
+    def held_in_all(self, key: str) -> int:
+        return self._ledger.nbytes_in_all(key)
 
     def held_only_by(self, key: str, device: str) -> int:
         return self._ledger.exclusive(key, device)
@@ -114,11 +123,31 @@ class SessionStateManager:
         """The total for each device, and each session's bytes. Any thread may ask."""
         return self._ledger.report()
 
+    # Flights. A session may let go of a tensor that another thread has yet to store.
+
+    def in_flight(self, device: str) -> int:
+        """The bytes that only flights keep alive. Any thread may ask."""
+        return covered(self._ledger.unheld(self._spans_in_flight()))[device] if self.flights else 0
+
+    def kept_by_flights(self, key: str, device: str, holding: Holding | None = None) -> int:
+        """The bytes that flights would keep alive if the session held only `holding`, or nothing."""
+        if not self.flights:
+            return 0
+        return covered(self._ledger.released(key, holding or Holding()) & self._spans_in_flight())[device]
+
+    def _spans_in_flight(self) -> set[Span]:
+        return set().union(*(flight.spans() for flight in self.flights.copy()))
+
     # Budgets and reservations.
 
-    def reserve(self, key: str, nbytes: int) -> None:
-        """Set bytes aside on `device` for a session's running operation. Even 0 keeps the session from being moved."""
-        self._reservations[key] = nbytes
+    def reserve(self, key: str, nbytes: int, device: str | None = None) -> None:
+        """Set bytes aside for a running operation, by default on `device`. Even 0 keeps its session from moving."""
+        self._reservations.setdefault(key, {})[device or self.device] = nbytes
+
+    def reserved(self, device: str, key: str | None = None) -> int:
+        """For one operation, or for all. Any thread may ask."""
+        reservations = self._reservations.copy().values() if key is None else [self._reservations.get(key, {})]
+        return sum(each.get(device, 0) for each in reservations)
 
     def end_reservation(self, key: str) -> None:
         self._reservations.pop(key, None)
@@ -127,13 +156,12 @@ class SessionStateManager:
         return key in self._reservations
 
     @property
-    def has_reservations(self) -> bool:
-        return bool(self._reservations)
+    def reservations(self) -> set[str]:
+        return set(self._reservations)
 
     def claimed(self, device: str) -> int:
-        """The bytes that sessions hold there, and those that are reserved."""
-        reserved = sum(self._reservations.values()) if device == self.device else 0
-        return self._ledger.total(device) + reserved
+        """The bytes that sessions hold there, those in flight, and those that are reserved."""
+        return self._ledger.total(device) + self.in_flight(device) + self.reserved(device)
 
     def free(self, device: str) -> int:
         """What is left of the budget. It is negative while more is claimed."""

@@ -21,6 +21,7 @@ _DEFAULT_FACTORIES = {factory.__name__: factory for factory in (list, dict, set,
 _LEAVES = (Tensor, np.ndarray, int, float, str, bytes, type(None))
 _STORABLE_INTEGERS = range(-(1 << 63), 1 << 64)  # msgpack's.
 _MAX_DEPTH = 32
+_SHARED_FROM_BYTES = 1 << 20
 
 
 class UnstorableError(TypeError):
@@ -71,8 +72,14 @@ def flatten(value: object) -> tuple[Any, list[Tensor]]:
     """A tree that msgpack can hold, and the distinct tensors that it refers to by their index. No pickle."""
     flattener = _Flattener()
     tree = flattener.visit(value)
-    tensors = [each if isinstance(each, Tensor) else torch.from_numpy(each.copy()) for each in flattener.arrays]
+    tensors = [each if isinstance(each, Tensor) else _as_tensor(each) for each in flattener.arrays]
     return tree, tensors
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    """A large array is shared if torch allows that, because a copy would hold up every session."""
+    can_share = array.flags.c_contiguous and array.flags.writeable and array.flags.aligned
+    return torch.from_numpy(array if can_share and array.nbytes >= _SHARED_FROM_BYTES else array.copy())
 
 
 class _Flattener:

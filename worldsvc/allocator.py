@@ -15,6 +15,7 @@ import platform
 _M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _DEFAULT_FAST_BIN_BYTES = 128
 _KEPT_BYTES = 1 << 30
 
@@ -37,6 +38,12 @@ def keep_freed_memory(blocks_up_to: int = _KEPT_BYTES, total: int = _KEPT_BYTES)
     if _glibc is not None:
         _glibc.mallopt(_M_TRIM_THRESHOLD, total)
         _glibc.mallopt(_M_MMAP_THRESHOLD, blocks_up_to)
+
+
+def use_one_heap() -> None:
+    """Else each thread has its own, whose holes no other thread fills."""
+    if _glibc is not None:
+        _glibc.mallopt(_M_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:

@@ -23,6 +23,7 @@ class SessionMetadata(BaseModel, frozen=True):
     seed: int | None = None
     epoch: _Count = 0  # How often it has been reset or rewound.
     steps: _Count = 0
+    frames: _Count = 0  # How many its steps have given, which only the worker counts. H.264's timestamps go by it.
     marks: dict[str, Mark] = {}
     transient: bool = False  # It ends with its connection, so it does not outlive the server.
 

@@ -78,6 +78,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     max_connections: int = Field(default=4096, ge=1)
     memory_budget: Annotated[dict[str, int], BeforeValidator(_sizes)] = {}
     persist: bool = True
+    durability: Literal["grouped", "strict"] = "grouped"
     session_ttl: float = Field(default=3600, gt=0, allow_inf_nan=False)
     hang_timeout: float = Field(default=120, gt=0, allow_inf_nan=False)
     api_key: Annotated[list[_Key], BeforeValidator(_keys)] = Field(default=[], repr=False)
@@ -162,6 +163,8 @@ def _check_combinations(settings: Settings) -> None:
         raise StartupError("--parallel tensor cannot go with --cuda-graphs: its ranks add up sums inside each graph")
     if accelerated and settings.moves_transformer:
         raise StartupError(f"--offload {settings.offload} cannot go with --fp8, --cuda-graphs or --compile")
+    if settings.durability == "strict" and not settings.persist:
+        raise StartupError("--durability strict cannot go with --no-persist, which writes no journal")
     if settings.tls_key and not settings.tls_cert:
         raise StartupError("--tls-key needs --tls-cert")
 

@@ -1,7 +1,9 @@
 """Long work is a generator that yields wherever other work may run."""
 
 from collections.abc import Callable, Generator, Hashable
+from concurrent import futures
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -17,11 +19,21 @@ class Offer:
     result: list[Any] = field(default_factory=list)  # Empty unless the call ran in a batch.
 
 
-class Blocked:
-    """The task waits for memory that another task has reserved."""
+@dataclass(frozen=True)
+class Waiting:
+    """The task cannot go on before `future` is done. It gives up its turn at the device, so others need not wait."""
+
+    future: futures.Future[Any]
 
 
-Pause: TypeAlias = Offer | Blocked | None
+class Turn(Enum):
+    """A task yields one of these before it computes. Without a turn it may only keep books."""
+
+    TAKE = auto()  # Behind the tasks that have one. A task that has its turn keeps it.
+    GIVE_WAY = auto()  # Behind them, even if it has one.
+
+
+Pause: TypeAlias = Offer | Waiting | Turn | None
 Slices: TypeAlias = Generator[Any, None, T]  # It yields a `Pause`, but with that type mypy refuses a bare `yield`.
 
 
@@ -30,6 +42,12 @@ def offering(offer: Offer, alone: Slices[T]) -> Slices[T]:
     yield offer
     result: T = offer.result.pop() if offer.result else (yield from alone)
     return result
+
+
+def wait_for(future: futures.Future[T]) -> Slices[T]:
+    while not future.done():
+        yield Waiting(future)
+    return future.result()
 
 
 def in_one_slice(work: Callable[[], T]) -> Slices[T]:
@@ -42,7 +60,9 @@ def finish(work: Slices[T]) -> T:
     """Run sliced work to its end, with nothing in between."""
     while True:
         try:
-            next(work)
+            pause = next(work)
         except StopIteration as stop:
             result: T = stop.value
             return result
+        if isinstance(pause, Waiting):
+            futures.wait([pause.future])

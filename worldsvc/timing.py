@@ -15,6 +15,7 @@ class _Lap(NamedTuple):
     stage: str
     end: Moment
     ends_denoising_step: bool = False
+    is_replayed: bool = False
 
 
 @dataclass
@@ -22,11 +23,14 @@ class _Totals:
     until: float
     milliseconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     denoising_steps: list[float] = field(default_factory=list)
+    replayed_seconds: float = 0
 
     def add(self, lap: _Lap) -> None:
         """A lap that the device has yet to finish counts as far as the host has come."""
         end = max(lap.end.marked if lap.end.reached is None else lap.end.reached, self.until)
         self.milliseconds[lap.stage] += 1000 * (end - self.until)
+        if lap.is_replayed:
+            self.replayed_seconds += end - self.until
         self.until = end
         if lap.ends_denoising_step:
             self.denoising_steps.append(self.milliseconds["denoise"] - sum(self.denoising_steps))
@@ -41,15 +45,16 @@ class Timing:
         self._unfinished: deque[_Lap] = deque()
         self._skipped = 0
         self._stage = "prepare"
+        self._is_replayed = False
 
     def enter(self, stage: str) -> None:
         """Count time under `stage` from now on."""
-        self._book(_Lap(self._stage, self._clock.mark()))
+        self._book(self._lap())
         self._stage = stage
 
     def end_denoising_step(self, skipped: bool = False) -> None:
         self._skipped += skipped
-        self._book(_Lap(self._stage, self._clock.mark(), ends_denoising_step=True))
+        self._book(self._lap()._replace(ends_denoising_step=True))
 
     @contextmanager
     def aside(self, stage: str) -> Iterator[None]:
@@ -60,6 +65,21 @@ class Timing:
         self.enter(before)
 
     @contextmanager
+    def replayed(self, is_replayed: bool = True) -> Iterator[None]:
+        """Say whether a recovery would do the block's work again."""
+        before = self._is_replayed
+        self._book(self._lap())
+        self._is_replayed = is_replayed
+        try:
+            yield
+        finally:
+            self._book(self._lap())
+            self._is_replayed = before
+
+    def replayed_seconds(self) -> float:
+        return self._so_far().replayed_seconds
+
+    @contextmanager
     def running(self) -> Iterator[None]:
         """Count the block as one slice, where there is no scheduler to call the next two methods."""
         self.begin_slice(self._clock, self._clock.mark())
@@ -68,12 +88,13 @@ class Timing:
         finally:
             self.end_slice(self._clock.mark())
 
-    def begin_slice(self, clock: Clock, start: Moment) -> None:
+    def begin_slice(self, clock: Clock, start: Moment, was_waiting: bool = False) -> None:
+        """Time in which another thread worked for it, or made room for it, counts under its own stage."""
         self._clock = clock
-        self._book(_Lap("queue", start))
+        self._book(_Lap(self._stage if was_waiting else "queue", start))
 
     def end_slice(self, end: Moment) -> None:
-        self._book(_Lap(self._stage, end))
+        self._book(_Lap(self._stage, end, is_replayed=self._is_replayed))
 
     def start_over(self) -> None:
         """The work so far was in vain, and counts as `retry`."""
@@ -90,6 +111,9 @@ class Timing:
         totals = self._so_far()
         return {"stages": dict(totals.milliseconds), "steps": totals.denoising_steps, "skipped": self._skipped}
 
+    def _lap(self) -> _Lap:
+        return _Lap(self._stage, self._clock.mark(), is_replayed=self._is_replayed)
+
     def _book(self, lap: _Lap) -> None:
         self._unfinished.append(lap)
         while self._unfinished and self._unfinished[0].end.reached is not None:
@@ -97,9 +121,10 @@ class Timing:
 
     def _so_far(self) -> _Totals:
         """A copy, because the unfinished laps are counted again once the device has finished them."""
-        self._book(_Lap(self._stage, self._clock.mark()))
+        self._book(self._lap())
         self._clock.poll()
-        totals = _Totals(self._totals.until, self._totals.milliseconds.copy(), self._totals.denoising_steps.copy())
+        done = self._totals
+        totals = _Totals(done.until, done.milliseconds.copy(), done.denoising_steps.copy(), done.replayed_seconds)
         for lap in self._unfinished:
             totals.add(lap)
         return totals

@@ -1,5 +1,6 @@
 """One call of a DreamZero session."""
 
+import math
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -159,7 +160,8 @@ class DreamZeroModel(Model):
         actions, latents = yield from step.sample("prediction", denoising)
         state.position = position + BLOCK
         outputs: dict[str, object] = {"actions": observation.restore_actions(actions, inputs, self._config)}
-        if latents is None:
+        calls_left = math.ceil((self._config.window - state.position) / BLOCK)
+        if latents is None or step.steps_to_follow > calls_left:  # The next window starts the decoder afresh.
             state.vae_decoder_cache = ()
         else:
             step.timing.enter("decode")

@@ -122,11 +122,10 @@ class MatrixGameModel(RolloutModel):
         # At the start of a stream, the first row is repeated to fill the past.
         past = state.action_track if start else rows[:1].expand(config.rows, -1)
         state.action_track = torch.cat([past, rows])[-config.rows_for(self._options.window) :].clone()
-        conditions = self._conditions(state, start, self.steering(state, start), commits=False)
-        latents = yield from self._denoise(step, state, conditions)
+        latents = yield from self._denoise(step, state, self._conditions_to_denoise(state, start))
         state.append(latents, keep=0)
         video = yield from self._decode(step, state, latents)
-        return {"frames": Video(video)}
+        return {} if video is None else {"frames": Video(video)}
 
     def finalize(self, step: Step) -> Slices[None]:
         state = GameState(step.session_id, step.manager)
@@ -160,6 +159,10 @@ class MatrixGameModel(RolloutModel):
         stop = start + self._chunk
         visible = range(max(stop - self._options.window, 0), stop)
         return Steering(self.networks.actions, state.action_track, visible, self._chunk, state.mouse_cache)
+
+    def _conditions_to_denoise(self, state: GameState, start: int) -> Slices[ChunkConditions]:
+        yield from ()
+        return self._conditions(state, start, self.steering(state, start), commits=False)
 
     def _conditions(self, state: GameState, start: int, steering: Steering, commits: bool) -> ChunkConditions:
         frames = state.condition.split(1, dim=2)

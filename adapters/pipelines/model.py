@@ -1,6 +1,7 @@
 """One call of a stock pipeline, paused before each block so that live sessions keep their priority."""
 
 import copy
+import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from worldsvc.sdk import (
     Generation,
     Image,
     ImageRequest,
+    JobRequest,
     Loras,
     Model,
     Output,
@@ -28,6 +30,10 @@ from worldsvc.sdk import (
 )
 
 _FRAMES_PER_YIELD = 16
+# Estimates of the numbers that are held for each pixel of the result.
+_HELD_FOR_AN_IMAGE = 5 * 256  # A decoder's activations, at the full size.
+_HELD_FOR_A_VIDEO = 64  # Tokens and copies of the frames. Its decoder works in tiles.
+_USUAL_IMAGE_SIZE = (1024, 1024)
 
 
 def _blocks(networks: nn.Module) -> Iterator[nn.Module]:
@@ -54,6 +60,14 @@ class PipelineModel(Model):
             pipeline.vae.enable_tiling()
         for block in _blocks(networks):
             block.register_forward_pre_hook(lambda *_: pause())
+
+    def job_bytes(self, request: JobRequest) -> int | None:
+        itemsize: int = self._pipeline.transformer.dtype.itemsize
+        if isinstance(request, ImageRequest):
+            return itemsize * _HELD_FOR_AN_IMAGE * request.files * math.prod(request.size or _USUAL_IMAGE_SIZE)
+        if isinstance(request, VideoRequest):
+            return itemsize * _HELD_FOR_A_VIDEO * request.frames * request.width * request.height
+        return None
 
     def make_images(self, request: ImageRequest, images: Sequence[Image], timing: Timing) -> Generation:
         is_layered = "layers" in request.sampling

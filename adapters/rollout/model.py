@@ -14,6 +14,7 @@ from worldsvc.adapters.rollout.options import RolloutOptions
 from worldsvc.sdk import (
     Generation,
     Item,
+    JobRequest,
     Model,
     Progress,
     SessionState,
@@ -22,6 +23,7 @@ from worldsvc.sdk import (
     Step,
     Values,
     Video,
+    VideoRequest,
     Workspace,
     to_device,
 )
@@ -134,6 +136,10 @@ class RolloutModel(Model):
         self.constants = self.sampler.times
         self._device = networks.transformer.device
         self._dtype = networks.transformer.dtype
+        self._pixels = math.prod(options.size)
+        self._working_bytes = self._dtype.itemsize * networks.working_elements(options)
+        # One more than the decoder remembers, because with an empty cache it treats a frame as a stream's first.
+        self._decoder_chunks = math.ceil((networks.vae.decoder_memory + 1) / options.chunk)
         self.workspace_bytes = self._dtype.itemsize * options.window * networks.sizes(options.size).frame_layer_kv
 
     def warm_up_inputs(self, mode: str) -> list[Values]:
@@ -150,15 +156,24 @@ class RolloutModel(Model):
             self._noise.prepare(state.session, draw._replace(position=draw.position + self._chunk))
         return noise
 
-    def _denoise(self, step: Step, state: RolloutState, conditions: ChunkConditions) -> Slices[Tensor]:
+    def job_bytes(self, request: JobRequest) -> int:
+        assert isinstance(request, VideoRequest)
+        own_size = self.session_bytes(MODE, {"prompt": request.prompt}) + self._working_bytes
+        return own_size * request.width * request.height // self._pixels
+
+    def _denoise(self, step: Step, state: RolloutState, conditioning: Slices[ChunkConditions]) -> Slices[Tensor]:
         def sample() -> Slices[Tensor]:  # A replay never starts this generator, and so draws no noise.
+            conditions = yield from conditioning
+            step.timing.enter("denoise")
             noise = to_device(self.noise(state), self._device)
             return (yield from self.sampler.denoise(noise, conditions, step.timing.end_denoising_step))
 
-        step.timing.enter("denoise")
         return step.sample("latents", sample())
 
-    def _decode(self, step: Step, state: RolloutState, latents: Tensor) -> Slices[Tensor]:
+    def _decode(self, step: Step, state: RolloutState, latents: Tensor) -> Slices[Tensor | None]:
+        """None in a replay, if so many chunks follow that they alone decide the decoder's cache."""
+        if step.steps_to_follow >= self._decoder_chunks:
+            return None
         step.timing.enter("decode")
         video, cache = yield from self.networks.vae.decode(latents, state.vae_decoder_cache)
         state.vae_decoder_cache = tuple(cache)

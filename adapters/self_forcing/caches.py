@@ -22,13 +22,17 @@ class RollingCache:
         self._vae = networks.vae
         self._options = options
 
-    def append(self, state: StreamState, latents: Tensor, video: Tensor) -> None:
-        """Store what later chunks need of a finished one."""
+    def append(self, state: StreamState, latents: Tensor, video: Tensor | None) -> None:
+        """Store what later chunks need of a finished one. A replay may not have decoded it."""
         state.append(latents, keep=0)
 
-    def prepare(self, state: StreamState, last_context: Context) -> Slices[ChunkConditions]:
-        """The conditions of the next chunk. `last_context` is the prompt's context that the last chunk had."""
+    def update(self, state: StreamState, last_context: Context) -> Slices[None]:
+        """Before a chunk. `last_context` is the prompt's context that the last chunk had."""
         yield from self.commit(state, last_context)
+
+    def conditions(self, state: StreamState, last_context: Context) -> Slices[ChunkConditions]:
+        """Those of the next chunk. It stores nothing, so a replay leaves it out."""
+        yield from ()
         return self._conditions(state, state.position, state.text_context, state.kv_cache)
 
     def commit(self, state: StreamState, context: Context) -> Slices[None]:
@@ -56,10 +60,10 @@ class RollingCache:
 class RecachingCache(RollingCache):
     """LongLive's policy. When the prompt changes, the window's frames are committed again under the new prompt."""
 
-    def append(self, state: StreamState, latents: Tensor, video: Tensor) -> None:
+    def append(self, state: StreamState, latents: Tensor, video: Tensor | None) -> None:
         state.append(latents, keep=self._options.window)
 
-    def prepare(self, state: StreamState, last_context: Context) -> Slices[ChunkConditions]:
+    def update(self, state: StreamState, last_context: Context) -> Slices[None]:
         if state.text_context is not last_context:
             start = max(state.position - self._options.window, 0)
             sink = 0
@@ -68,25 +72,25 @@ class RecachingCache(RollingCache):
             else:
                 state.sink_start = start
             yield from self._extend(state, start + sink, state.position, state.text_context, state.kv_cache[:sink])
-        return (yield from super().prepare(state, last_context))
+        yield from super().update(state, last_context)
 
 
 class RebuildingCache(RollingCache):
     """Krea's policy. The cache is rebuilt for each chunk from the newest frames, with an anchor for the oldest."""
 
-    def append(self, state: StreamState, latents: Tensor, video: Tensor) -> None:
+    def append(self, state: StreamState, latents: Tensor, video: Tensor | None) -> None:
         options = self._options
         if state.position == 0:
             state.first_latent = latents[:, :, :1].clone()
-        elif not options.keep_first_frame:
+        elif not options.keep_first_frame and video is not None:
             # One latent frame of this chunk will be a rebuilt cache's oldest. Its last video frame is the anchor.
             replaced = -options.cached_frames % options.chunk
-            picture = video[:, :, FRAMES_PER_LATENT * (replaced + 1) - 1]
+            picture = video[:, :, FRAMES_PER_LATENT * (replaced + 1 - options.chunk) - 1]
             state.anchors = (*state.anchors, picture[:, :, None].clone())[-anchors_kept(options) :]
         state.committed = state.position
         state.append(latents, keep=options.cached_frames - 1)
 
-    def prepare(self, state: StreamState, last_context: Context) -> Slices[ChunkConditions]:
+    def conditions(self, state: StreamState, last_context: Context) -> Slices[ChunkConditions]:
         options = self._options
         blocks: list[Tensor] = []
         if count := min(state.position, options.cached_frames):

@@ -62,6 +62,8 @@ class SelfForcingModel(RolloutModel):
         self._text_length = text_length
         self._prompts = Prompts(networks.text_encoder, networks.transformer, text_length, options.blend)
         self._cache = CACHES[options.cache](self.sampler, networks, options)
+        if options.cache == "rebuild":  # Its anchors are decoded frames.
+            self._decoder_chunks += anchors_kept(options)
         self.scratch_bytes = self._dtype.itemsize * options.scratch_frames * networks.sizes(options.size).frame_kv
 
     def warm_up_inputs(self, mode: str) -> list[Values]:
@@ -98,10 +100,11 @@ class SelfForcingModel(RolloutModel):
         self._prompts.advance(state, self.tokenize(inputs.get("prompt", "")))
         yield
         step.timing.enter("commit")
-        conditions = yield from self._cache.prepare(state, last_context or state.text_context)
-        latents = yield from self._denoise(step, state, conditions)
+        last_context = last_context or state.text_context
+        yield from self._cache.update(state, last_context)
+        latents = yield from self._denoise(step, state, self._cache.conditions(state, last_context))
         video = yield from self.take(step, state, latents)
-        return {"frames": video}
+        return {} if video is None else {"frames": video}
 
     def finalize(self, step: Step) -> Slices[None]:
         state = StreamState(step.session_id, step.manager)
@@ -117,11 +120,11 @@ class SelfForcingModel(RolloutModel):
             yield from self._start_from(step, state, image[None])
         yield from self._roll_out(step, state, request.frames, itertools.repeat({"prompt": request.prompt}))
 
-    def take(self, step: Step, state: StreamState, latents: Tensor) -> Slices[Video]:
+    def take(self, step: Step, state: StreamState, latents: Tensor) -> Slices[Video | None]:
         """Decode a generated or a given chunk, and append it to the stream."""
         video = yield from self._decode(step, state, latents)
         self._cache.append(state, latents, video)
-        return Video(video)
+        return None if video is None else Video(video)
 
     def _start_from(self, step: Step, state: StreamState, frames: NDArray[np.uint8]) -> Generation:
         """Only whole chunks can be given, so a single picture is repeated to fill the first chunk."""

@@ -181,7 +181,7 @@ class TabletopModel(Model):
         pusher = self._tensor(inputs["state"].clip(0, 1))[None]
         actions = yield from self._choose_actions(step, state, pusher, inputs.get("prompt", ""))
         outputs: dict[str, object] = {"actions": actions[0].float().cpu().numpy()}
-        if inputs.get("return_frames"):
+        if inputs.get("return_frames") and not step.steps_to_follow:
             predicted = yield from self._predict(step, state, actions)
             step.timing.enter("decode")
             video, _ = yield from self.networks.vae.decode(torch.cat([held_still(state.newest(1)), predicted], dim=2))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from worldsvc.adapters.wan.config import PIPELINES, Options, read_config
-from worldsvc.adapters.wan.model import TEXT_LENGTH, WanModel
+from worldsvc.adapters.wan.model import TEXT_LENGTH, WanModel, working_bytes
 from worldsvc.adapters.wan.networks import Networks, load_networks
 from worldsvc.sdk import (
     Adapter,
@@ -21,7 +21,7 @@ from worldsvc.sdk import (
     video_request,
     weight_bytes,
 )
-from worldsvc.sdk.wan import FRAMES_PER_LATENT, PATCH, WAN_1_3B, PromptTokenizer, WanVae
+from worldsvc.sdk.wan import FRAMES_PER_LATENT, PATCH, WAN_1_3B, PromptTokenizer
 
 _SIZE = (832, 480)
 _FRAMES = 81
@@ -72,18 +72,7 @@ class WanAdapter(Adapter):
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         """The working memory is that of a request of the default size."""
-        width, height = _SIZE
-        vae = self._config.vae
-        latent_frames = 1 + _FRAMES // FRAMES_PER_LATENT
-        tokens = latent_frames * width * height // (PATCH * vae.spatial_scale) ** 2
-        encoder_cache, decoder_cache = WanVae.cache_elements(vae, height, width)
-        vae_activations = vae.activation_elements(height, width)
-        denoising = dtype.itemsize * self._config.experts["transformer"].activation_elements(tokens)
-        decoding = dtype.itemsize * (decoder_cache + vae_activations)
-        encoding = 0
-        if self._config.image == "channels":  # The image's cache is held while the grey frames are encoded.
-            encoding = torch.float32.itemsize * (2 * encoder_cache + vae_activations)
-        working = max(denoising, decoding, encoding)
+        working = working_bytes(self._config, dtype, *_SIZE, _FRAMES)
         weights = weight_bytes(self.outline(), dtype)
         return MemoryPlan(weights, items={}, session=0, on_request={}, workspace=0, working=working)
 

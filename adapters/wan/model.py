@@ -13,7 +13,19 @@ from worldsvc.adapters.wan.config import WanConfig
 from worldsvc.adapters.wan.networks import Networks
 from worldsvc.adapters.wan.schedules import start_run
 from worldsvc.adapters.wan.teacache import TeaCache, polynomial
-from worldsvc.sdk import Generation, Image, Loras, Model, Progress, ProgressLog, Slices, Timing, Video, VideoRequest
+from worldsvc.sdk import (
+    Generation,
+    Image,
+    JobRequest,
+    Loras,
+    Model,
+    Progress,
+    ProgressLog,
+    Slices,
+    Timing,
+    Video,
+    VideoRequest,
+)
 from worldsvc.sdk.wan import (
     FRAMES_PER_LATENT,
     PATCH,
@@ -23,9 +35,26 @@ from worldsvc.sdk.wan import (
     PromptTokenizer,
     TimeEmbedding,
     WanTransformer,
+    WanVae,
 )
 
 TEXT_LENGTH = 512
+
+
+def working_bytes(config: WanConfig, dtype: torch.dtype, width: int, height: int, frames: int) -> int:
+    """The most that a request of this size holds at once."""
+    vae = config.vae
+    latent_frames = 1 + frames // FRAMES_PER_LATENT
+    tokens = latent_frames * width * height // (PATCH * vae.spatial_scale) ** 2
+    # They grow with the area. Working them out for a new size would hold up live steps.
+    encoder_cache, decoder_cache = (each * width * height // 32**2 for each in WanVae.cache_elements(vae, 32, 32))
+    vae_activations = vae.activation_elements(height, width)
+    denoising = dtype.itemsize * config.experts["transformer"].activation_elements(tokens)
+    decoding = dtype.itemsize * (decoder_cache + vae_activations)
+    encoding = 0
+    if config.image == "channels":  # The image's cache is held while the grey frames are encoded.
+        encoding = torch.float32.itemsize * (2 * encoder_cache + vae_activations)
+    return max(denoising, decoding, encoding)
 
 
 class WanModel(Model):
@@ -46,6 +75,11 @@ class WanModel(Model):
         experts = dict(zip(config.experts, networks.experts, strict=True))
         self.loras = Loras(experts, "WanLoraLoaderMixin", WanTransformer.diffusers_name)
         self._warm_up = warm_up
+
+    def job_bytes(self, request: JobRequest) -> int:
+        assert isinstance(request, VideoRequest)
+        dtype = self.networks.experts[0].dtype
+        return working_bytes(self.config, dtype, request.width, request.height, request.frames)
 
     def warm_up_job(self) -> Generation:
         """One clip from text and one from an image, or only one of them if the model cannot make the other."""

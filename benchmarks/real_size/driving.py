@@ -1,7 +1,6 @@
 """A real worker in this process, sent the requests that a server would send."""
 
 import itertools
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -76,10 +75,12 @@ class Driver:
         """It returns when the work that follows the replies is done too."""
         for request in requests:
             self.worker.accept(next(self._numbers), request)
-        while (delay := self.worker.scheduler.delay()) < math.inf:
-            if delay:
-                time.sleep(delay)
-            self.worker.scheduler.run_slice()
+        scheduler = self.worker.scheduler
+        while scheduler.has_tasks:
+            if delay := scheduler.delay():
+                time.sleep(min(delay, 0.001))
+            else:
+                scheduler.run_slice()
         replies = self._replies.copy()
         self._replies.clear()
         assert len(replies) == len(requests)

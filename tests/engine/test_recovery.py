@@ -175,7 +175,7 @@ def test_damage_and_another_model_are_named_for_that_session_alone(tmp_path):
     for file, change in [
         (journals["cut"], lambda data: data[:-5]),
         (journals["flipped"], lambda data: data[:-5] + b"?" + data[-4:]),
-        (journals["newer"], lambda data: data[:8] + b"\x02" + data[9:]),
+        (journals["newer"], lambda data: data[:8] + b"\x03" + data[9:]),
         (journals["unanswered"], lambda data: data + b"half a record"),
         (next((tmp_path / "tensors").iterdir()), lambda data: b"?" + data[1:]),
     ]:
@@ -185,7 +185,7 @@ def test_damage_and_another_model_are_named_for_that_session_alone(tmp_path):
         for name, cause in causes.items():
             assert cause in robot.infer(name)["message"]
             assert robot.infer(name).item() == 1
-        assert all("version 2" in robot.infer("newer")["message"] for _ in range(2)) and journals["newer"].exists()
+        assert all("version 3" in robot.infer("newer")["message"] for _ in range(2)) and journals["newer"].exists()
         assert all("another model" in robot.infer("other model")["message"] for _ in range(2))
         assert [robot.infer(name).item() for name in ("unanswered", "whole")] == [3, 3]
     with Server("--state-dir", tmp_path) as server:

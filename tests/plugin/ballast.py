@@ -36,7 +36,8 @@ class Ballast(Model):
         session = step.manager.get_or_create_session(step.session_id)
         newest = session.get("blocks")[-1] + 1
         session.put("blocks", (*session.get("blocks")[1:], newest))
-        yield
+        for _ in range(1 + inputs.get("slices", 0)):
+            yield
         self._filled(inputs.get("scratch", 0), 0)
         self._leaked.append(self._filled(inputs.get("leak", 0), 1))
         return {"actions": np.full((1, 1), newest[0].item(), np.float32)}
@@ -61,7 +62,7 @@ class BallastAdapter(Adapter):
         return bool(repository.find("config.json")) and repository.document("config.json") == {"model_type": "ballast"}
 
     def describe(self):
-        inputs = {"scratch": Field(kind="integer"), "leak": Field(kind="integer")}
+        inputs = {name: Field(kind="integer") for name in ("scratch", "leak", "slices")}
         return Description(
             name="ballast",
             family="ballast",

@@ -187,7 +187,7 @@ def test_an_import_is_opened_or_refused_and_harms_no_one(capped, exported, data)
 @fuzzing
 @given(st.data())
 def test_a_torn_journal_gives_all_its_records_or_says_that_it_is_damaged(data):
-    records = data.draw(st.lists(st.binary(max_size=30), min_size=1, max_size=4))
+    records = data.draw(st.lists(st.binary(min_size=1, max_size=30), min_size=1, max_size=4))
     try:
         read = journal.parse(data.draw(torn(b"".join(journal.parts(records)))))
     except journal.DamagedError:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 import sys
+import time
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.loading import tensors_of
 from worldsvc.ipc.jobs import AdvanceJob, EndJob, JobFinished, StartJob
 from worldsvc.ipc.messages import Failure
-from worldsvc.ipc.sessions import CloseSession, ForkSession, OpenSession, RunStep, SetMark
+from worldsvc.ipc.sessions import CloseSession, Disconnect, ForkSession, OpenSession, RunStep, SetMark
 from worldsvc.metadata import Mark, SessionMetadata
 from worldsvc.protocol import images, videos
 from worldsvc.settings import Settings
+from worldsvc.slices import finish
 from worldsvc.state.accounting import spans
 from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.models.discovery import find_adapters
@@ -52,8 +54,16 @@ class LocalWorker:
         self.mover = self.worker.sessions.tiers
 
     def run(self, until=lambda: False):
-        while not until() and self.worker.scheduler.delay() < math.inf:
-            self.worker.scheduler.run_slice()
+        """Until there are no tasks, or `until` holds."""
+        scheduler = self.worker.scheduler
+        stalled_at = time.monotonic()
+        while not until() and scheduler.has_tasks:
+            if scheduler.delay() < math.inf:
+                scheduler.run_slice()
+                stalled_at = time.monotonic()
+            else:
+                assert time.monotonic() < stalled_at + 60, "every task waits"
+                time.sleep(0.0005)
 
     def answer(self, call):
         self.run()
@@ -111,7 +121,12 @@ class LocalWorker:
         self.ask(ForkSession(self.metadata[parent], self.metadata[child]))
 
     def close(self, session):
-        self.replies.pop(self.send(CloseSession(self.metadata[session].key)))
+        """It runs no slice. The answer comes with the next run, once the files are deleted."""
+        self.send(CloseSession(self.metadata[session].key))
+
+    def disconnect(self, *sessions):
+        for session in sessions:
+            self.replies.pop(self.send(Disconnect(self.metadata[session].key)))
 
     def end_job(self):
         self.replies.pop(self.send(EndJob("job")))
@@ -142,7 +157,10 @@ class LocalWorker:
         return self.manager.find(self.metadata[session].key, WorkerSession)
 
     def move(self, session, to):
-        self.mover.evict(self.record(session), to_host=to == "host", spared=set())
+        finish(self.worker.sessions.room.evict(self.record(session), to_host=to == "host"))
+
+    def snapshot(self, session):
+        finish(self.worker.sessions.snapshots.write(self.record(session)))
 
     def tiers(self):
         return {each.metadata.id: each.tier for each in self.manager.records(WorkerSession)}
@@ -180,7 +198,10 @@ def session_handlers(loaded, folder, budget=1 << 30, **settings):
     """The part of a worker on the CPU that holds sessions. It starts at once, since the model is loaded already."""
     models = {loaded.description.name: loaded}
     budgets = {"cpu": budget, "disk": 1 << 30}
-    return SessionHandlers(models, torch.device("cpu"), budgets, Settings(**settings), folder, Lender(Workspace(), 0))
+    lender = Lender(Workspace(), 0)
+    return SessionHandlers(
+        models, torch.device("cpu"), budgets, Settings(**settings), folder, lender, lambda work, _: finish(work)
+    )
 
 
 @contextlib.contextmanager

@@ -158,14 +158,14 @@ def test_a_restored_session_lets_go_of_its_snapshot_as_it_replays(tmp_path):
     local.loaded.model.replays_cheaply = True
     with collector_off():
         local.open("a")
-        local.mover.write_snapshot(local.record("a"))
+        local.snapshot("a")
         for _ in range(6):
             local.step("a")
         local.move("a", "disk")
         call = local.send_step("a")
-        while call not in local.replies:
-            assert len(local.strays()) <= 1  # The block that the step in progress replaces.
-            local.worker.scheduler.run_slice()
+        local.run(until=lambda: local.record("a").state.get("blocks"))
+        local.run(until=lambda: call in local.replies or len(local.strays()) > 1)  # One is being replaced.
+        assert call in local.replies
 
 
 @pytest.fixture(scope="module", params=on_devices("wan-a14b", "flux", also_on_gpu="wan-a14b"))

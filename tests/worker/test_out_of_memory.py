@@ -97,7 +97,7 @@ def test_a_second_failure_is_reported_and_loses_nothing(local):
         error = local.answer(local.send_step("a"))
     assert error.code == "out_of_memory"
     assert error.message == "cpu ran out of memory, even with idle sessions moved out; the session is as it was"
-    assert errors(local) == before + 2 and not local.manager.has_reservations and local.strays() == []
+    assert errors(local) == before + 2 and not local.manager.reservations and local.strays() == []
     np.testing.assert_array_equal([numbers(local.step("a")) for _ in range(2)], local.expected)
     np.testing.assert_array_equal(numbers(local.step("twin")), numbers(local.step("a")))
 
@@ -108,13 +108,14 @@ def test_a_job_goes_on_where_it_failed_and_reports_nothing_twice(local):
 
     *expected, _ = summary(local.job(local.job_request()))
     local.end_job()
+    local.disconnect("twin")
     reports = local.job(local.job_request())
     before = errors(local)
     first = summary(itertools.islice(reports, 2))
     with running_out(5):
         *rest, last = summary(reports)
     assert first + rest == expected and isinstance(last, JobFinished)
-    assert errors(local) == before + 1 and set(local.tiers().values()) == {"disk"}
+    assert errors(local) == before + 1 and local.tiers() == {"a": "device", "twin": "disk"}
 
 
 @pytest.mark.parametrize("failures", [1, 2])
@@ -159,6 +160,7 @@ def test_a_full_card_makes_idle_sessions_move_to_the_host(card, work):
         if work == "open":
             card.open("new")
         elif work == "job":
+            card.disconnect("idle")
             reports = list(card.job(card.job_request(str(64 * MIB))))
             assert [each.frames["data"].max() for each in reports if isinstance(each, JobFrames)] == list(range(13))
             card.end_job()

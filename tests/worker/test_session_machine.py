@@ -30,7 +30,7 @@ from worldsvc.protocol.errors import ServiceError
 from worldsvc.repository import Repository
 from worldsvc.server.validation import validate
 from worldsvc.settings import Settings
-from worldsvc.slices import finish
+from worldsvc.slices import Waiting, finish
 from worldsvc.state import device_bytes
 from worldsvc.timing import Timing
 from worldsvc.worker.models.loading import load_models
@@ -75,7 +75,7 @@ class Machine(RuleBasedStateMachine):
 
     def change(self, handler, request):
         reply = finish(handler(request, Timing()))
-        finish(self.handlers.finalize(request.session))
+        finish(self.handlers.finalize(request.session, Timing()))
         self.expected[request.after.id] = request.after
         return reply
 
@@ -111,7 +111,7 @@ class Machine(RuleBasedStateMachine):
     def fork(self, number):
         parent = self.pick(number)
         child = parent.model_copy(update={"id": str(next(NUMBERS))})
-        self.handlers.fork(ForkSession(parent, child))
+        finish(self.handlers.fork(ForkSession(parent, child), Timing()))
         self.expected[child.id] = child
 
     @rule(number=PICK, name=MARK)
@@ -128,13 +128,13 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def spill_all(self):
-        finish(self.handlers.tiers.reserve("pressure", BUDGET))
+        finish(self.handlers.room.reserve("pressure", lambda: BUDGET))
         self.manager.end_reservation("pressure")
 
     @precondition(lambda self: len(self.expected) > 1)
     @rule(number=PICK)
     def close(self, number):
-        self.handlers.close(CloseSession(self.expected.pop(self.pick(number).id).key))
+        finish(self.handlers.close(CloseSession(self.expected.pop(self.pick(number).id).key)))
 
     @precondition(lambda self: self.persist)
     @rule()
@@ -146,13 +146,14 @@ class Machine(RuleBasedStateMachine):
         manager = self.manager
         totals, accounts = manager.report()
         assert sum(totals.values()) == manager.stats()["total_nbytes"] <= BUDGET
-        assert not manager.has_reservations
+        assert not manager.reservations and not manager.flights
         states = {key: manager.get_or_create_session(key) for key in accounts}
         for key, account in accounts.items():
             device_bytes([state for other, state in states.items() if other != key], seen := set())
             assert account["nbytes"] == states[key].nbytes_by_device()
             assert account["exclusive_nbytes"].get("cpu", 0) == device_bytes(states[key], seen).get("cpu", 0)
         assert {each.metadata.id: each.metadata for each in manager.records(WorkerSession)} == self.expected
+        self.handlers.store.tidy()
         files = [file for file in Path(self.folder.name).rglob("*") if file.is_file()]
         assert self.handlers.store.nbytes == sum(file.stat().st_size for file in files)
 
@@ -169,10 +170,10 @@ def test_a_session_that_is_moved_while_it_waits_for_room_comes_back_whole():
     request = next_step(machine.pick(0))
     machine.manager.reserve("another model's step", BUDGET - STATE_BYTES)
     waiting = machine.handlers.step(request, Timing())
-    next(waiting)
-    machine.manager.end_reservation("another model's step")
-    machine.spill_all()
-    assert machine.manager.find(request.session.key, WorkerSession).tier == "disk"
+    while not isinstance(next(waiting), Waiting):
+        pass
+    machine.handlers.room.release("another model's step")
+    assert finish(machine.handlers.room.evict(machine.manager.find(request.session.key, WorkerSession), to_host=False))
     assert finish(waiting).outputs["actions"].item() == 2
 
 
@@ -218,7 +219,7 @@ def test_a_fork_lacks_a_step_that_was_reported_as_failed():
     machine.step(0, times=1)
     machine.crash()
     child = before.model_copy(update={"id": "child"})
-    machine.handlers.fork(ForkSession(before, child))
+    finish(machine.handlers.fork(ForkSession(before, child), Timing()))
     assert machine.change(machine.handlers.step, next_step(child)).outputs["actions"].item() == 1
 
 

@@ -69,6 +69,10 @@ def serve(
     persist: Annotated[
         bool | None, typer.Option(help="Keep sessions across crashes and restarts.  [default: on]")
     ] = None,
+    durability: Annotated[
+        str | None,
+        typer.Option(help="grouped syncs journals within a second, and strict before each reply.  [default: grouped]"),
+    ] = None,
     memory_budget: Annotated[
         list[str] | None, typer.Option(metavar="DEVICE=SIZE", help="For session state: cpu, cuda:N or disk.")
     ] = None,

@@ -8,7 +8,7 @@ from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
 from worldsvc.ipc.messages import Reply, Request
 from worldsvc.protocol.errors import Code, ServiceError, brief
 
-_MAX_TRIES = 3
+_SHARED_TRIES = 2  # One more follows, for which the request has the worker to itself.
 
 
 class Dispatcher:
@@ -16,14 +16,18 @@ class Dispatcher:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._retrying = asyncio.Lock()  # Requests are tried again one at a time.
+        self._retrying = asyncio.Lock()  # Last tries come one at a time.
         self._on_last_try: Session | None = None
 
     async def send(self, session: Session, request: Request[Reply]) -> Reply:
-        try:
-            return await self._send_once(session, request)
-        except WorkerGoneError:
-            return await self._retry(session, request)
+        """The next worker has the session from its journal."""
+        for _ in range(_SHARED_TRIES):
+            try:
+                return await self._send_once(session, request)
+            except WorkerGoneError:
+                if self._placement.pool.stopping:
+                    raise
+        return await self._try_alone(session, request)
 
     def is_held_for_a_last_try(self, worker: WorkerProcess | None) -> bool:
         """If so, no other step or job may start there, so that a crash can only be that request's own."""
@@ -43,18 +47,16 @@ class Dispatcher:
         async with self._retrying:
             pass
 
-    async def _retry(self, session: Session, request: Request[Reply]) -> Reply:
-        """The next worker has the session from its journal."""
+    async def _try_alone(self, session: Session, request: Request[Reply]) -> Reply:
         async with self._retrying:
-            for attempt in range(2, _MAX_TRIES + 1):
-                self._on_last_try = session if attempt == _MAX_TRIES else None
-                try:
-                    return await self._send_once(session, request)
-                except WorkerGoneError:
-                    if self._placement.pool.stopping:
-                        raise
-                finally:
-                    self._on_last_try = None
-                    self._placement.pool.announce()
-        problem = f"session {brief(session.id)} has ended, because its step killed {_MAX_TRIES} workers"
-        raise ServiceError(Code.SESSION_LOST, problem)
+            self._on_last_try = session
+            try:
+                return await self._send_once(session, request)
+            except WorkerGoneError as error:
+                if self._placement.pool.stopping:
+                    raise
+                problem = f"session {brief(session.id)} has ended, because its step killed {_SHARED_TRIES + 1} workers"
+                raise ServiceError(Code.SESSION_LOST, problem) from error
+            finally:
+                self._on_last_try = None
+                self._placement.pool.announce()

@@ -133,6 +133,7 @@ class Engine:
         async with self._creating(session):
             imported = await self.call(session, ImportSession(placeholder, str(file)))
             session.metadata = imported.metadata
+            session.frames = imported.metadata.frames
             session.model = await self.model(imported.metadata.model)
         return session
 

@@ -133,7 +133,7 @@ class Placement:
                 continue
             if rival and rival.worker:
                 rival.worker.tell(CloseSession(rival.key))
-            self._registry.sessions[metadata.key] = Session(metadata, models[metadata.model], replica=replica)
+            self._registry.sessions[metadata.key] = Session(metadata, models[metadata.model], metadata.frames, replica)
         for file in worker.info.unusable:
             self._registry.tombstones[file.key] = Tombstone(file.failure.as_error(), file.metadata, stored_in=replica)
 

@@ -115,3 +115,8 @@ class WorkerStats(Message):
 @dataclass(frozen=True)
 class GetStats(Request[WorkerStats]):
     """Answered from a thread of its own, even in the middle of a slice."""
+
+
+@dataclass(frozen=True)
+class SyncJournals(Request[Done]):
+    """The server is about to stop. Answered even in the middle of a slice."""

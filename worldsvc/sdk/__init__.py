@@ -16,6 +16,7 @@ from worldsvc.protocol.controls import read_script as read_controls
 from worldsvc.protocol.description import Control, Description, Field, Mode
 from worldsvc.protocol.errors import ServiceError, StartupError, bad_input
 from worldsvc.protocol.images import ImageOffer, ImageRequest
+from worldsvc.protocol.jobs import JobRequest
 from worldsvc.protocol.parsing import parse as parse_config
 from worldsvc.protocol.videos import VideoOffer, VideoRequest
 from worldsvc.repository import Repository
@@ -39,6 +40,7 @@ __all__ = [
     "ImageOffer",
     "ImageRequest",
     "Item",
+    "JobRequest",
     "LatentBuffer",
     "Loras",
     "MemoryPlan",

@@ -19,6 +19,7 @@ from worldsvc.media.video import Video
 from worldsvc.protocol.audio import AudioRequest
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.images import ImageRequest
+from worldsvc.protocol.jobs import JobRequest
 from worldsvc.protocol.parsing import parse
 from worldsvc.protocol.videos import VideoRequest
 from worldsvc.repository import Repository
@@ -60,6 +61,8 @@ class Step:
     timing: Timing = field(default_factory=Timing)
     sampled: dict[str, Any] = field(default_factory=dict)  # The results of `sample`, by name.
     replaying: bool = False  # Whether recovery is running this step again, from the journal.
+    # In a replay: how many steps follow before the session is next seen. If any do, this step's outputs are dropped.
+    steps_to_follow: int = 0
 
     @classmethod
     def for_job(cls, mode: str, timing: Timing) -> "Step":
@@ -69,7 +72,8 @@ class Step:
     def sample(self, name: str, work: Slices[T]) -> Slices[T]:
         """Run `work`, and write its result to the journal. Recovery reads the result back, and does not run `work`."""
         if not self.replaying:
-            self.sampled[name] = yield from work
+            with self.timing.replayed(False):
+                self.sampled[name] = yield from work
         result: T = self.sampled[name]
         return result
 
@@ -116,6 +120,10 @@ class Model:
     def session_bytes(self, mode: str, inputs: Values) -> int:
         """The most that a session holds after an operation with these inputs. It is reserved beforehand."""
         return 0
+
+    def job_bytes(self, request: JobRequest) -> int | None:
+        """The most that a one-shot request holds, besides the weights. None: as much as a session and its step."""
+        return None
 
     def durable_form(self, items: dict[str, Any]) -> dict[str, Any] | None:
         """The items that a snapshot must hold. None postpones the snapshot, because a later one will be far smaller."""

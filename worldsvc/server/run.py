@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _GRACE_S = 3
 _SWEEP_EVERY_S = 0.5
+_TRIM_EVERY_S = 5
 
 
 class _Server(uvicorn.Server):
@@ -51,6 +52,7 @@ async def serve(settings: Settings) -> None:
     os.umask(0o077)  # Other users of the machine must not read sessions or results.
     _raise_open_file_limit()
     allocator.keep_freed_memory(blocks_up_to=16 << 20, total=32 << 20)
+    allocator.use_one_heap()
     load_codecs()
     with _listen(settings) as listener, state_folder(settings) as folder:
         engine = Engine(settings, folder)
@@ -63,6 +65,7 @@ async def serve(settings: Settings) -> None:
             asyncio.create_task(_announce(engine, listener)),
             asyncio.create_task(jobs.run()),
             asyncio.create_task(_expire(engine, jobs)),
+            asyncio.create_task(_return_freed_memory()),
         ]
         try:
             await server.serve([listener])
@@ -114,6 +117,13 @@ async def _expire(engine: Engine, jobs: JobQueue) -> None:
         except OSError as error:
             log.error("something that has expired cannot be removed: %s", error)
         await asyncio.sleep(_SWEEP_EVERY_S)
+
+
+async def _return_freed_memory() -> None:
+    """Buffers of many sizes leave holes in the heap, which would stay resident and add up over hours."""
+    while True:
+        await asyncio.sleep(_TRIM_EVERY_S)
+        allocator.release_freed_memory()
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -1,23 +1,27 @@
 """A session's file: a header, and then records that each have a length and a checksum.
 
-The header holds the length of what has been committed, and is updated after each append. So bytes beyond that are a
-write that was never answered, and are ignored. A file shorter than that has lost something, and is damaged.
+The header says how many bytes have been synced. A fault within those is damage. Beyond them a power cut may have torn
+the file anywhere, so the records there count up to the first that is not whole.
+
+In version 1 the header was updated after every record, and nothing beyond its length counts. So a whole file is the
+same in both versions, and writing a new header migrates it.
 """
 
 import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from worldsvc.protocol.errors import Code
-from worldsvc.storage.state_folder import write_atomically
 
-VERSION = 1
+VERSION = 2
+EXPORT_VERSION = 1  # An export is a whole file, which the first release can read too.
 
 _MAGIC = b"worldsvc"
-_HEADER = struct.Struct("<8sIQI")  # The magic, the version, the committed length, and the checksum of those.
+_HEADER = struct.Struct("<8sIQI")  # The magic, the version, the synced length, and the checksum of those.
 _RECORD = struct.Struct("<QI")
 
 
@@ -29,6 +33,20 @@ class DamagedError(Exception):
         self.code = code
 
 
+class Header(NamedTuple):
+    synced: int
+    version: int = VERSION
+
+    def pack(self) -> bytes:
+        fields = _MAGIC, self.version, self.synced
+        return _HEADER.pack(*fields, crc32(_HEADER.pack(*fields, 0)))
+
+    def write_to(self, file: BinaryIO) -> None:
+        """It lies within one sector, so a power cut leaves either the old header or the new."""
+        file.flush()
+        os.pwrite(file.fileno(), self.pack(), 0)
+
+
 def journal_path(folder: Path, key: str) -> Path:
     return folder / "sessions" / f"{key}.journal"
 
@@ -37,57 +55,50 @@ def size(records: Sequence[bytes]) -> int:
     return _HEADER.size + sum(_RECORD.size + len(record) for record in records)
 
 
-def parts(records: Sequence[bytes]) -> list[bytes]:
+def parts(records: Sequence[bytes], version: int = VERSION) -> list[bytes]:
     """The bytes of a whole file, in pieces that are written one after another."""
-    return [_header(size(records)), *map(_framed, records)]
+    return [Header(size(records), version).pack(), *(part for record in records for part in framed(record))]
 
 
-def create(path: Path, records: Sequence[bytes]) -> None:
-    write_atomically(path, *parts(records))
+def framed(record: bytes) -> tuple[bytes, bytes]:
+    return _RECORD.pack(len(record), crc32(record)), record
 
 
-def append(path: Path, committed: int, record: bytes) -> int:
-    """Returns the new committed length. If this raises, the file means what it meant before."""
-    with path.open("r+b") as file:
-        file.seek(committed)
-        file.write(_RECORD.pack(len(record), crc32(record)))
-        file.write(record)
-        file.flush()
-        length = file.tell()
-        os.pwrite(file.fileno(), _header(length), 0)
-    return length
+def read_header(data: bytes) -> Header:
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise DamagedError("its file is not a session's, or is cut short")
+    _, version, synced, _ = _HEADER.unpack_from(data)
+    if not 1 <= version <= VERSION:
+        problem = f"its file has format version {version}, and this release reads up to version {VERSION}"
+        raise DamagedError(problem, Code.UNSUPPORTED_VERSION)
+    header = Header(synced, version)
+    if not data.startswith(header.pack()):
+        raise DamagedError("its file's header is corrupt")
+    return header
 
 
 def parse(data: bytes) -> list[bytes]:
-    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
-        raise DamagedError("its file is not a session's, or is cut short")
-    _, version, committed, _ = _HEADER.unpack_from(data)
-    if version != VERSION:
-        raise DamagedError(
-            f"its file has format version {version}, and this release reads version {VERSION}", Code.UNSUPPORTED_VERSION
-        )
-    if not data.startswith(_header(committed)):
-        raise DamagedError("its file's header is corrupt")
-    if len(data) < committed:
-        raise DamagedError(f"its file is cut short: {len(data)} of {committed} bytes")
+    synced, version = read_header(data)
+    if len(data) < synced:
+        raise DamagedError(f"its file is cut short: {len(data)} of {synced} bytes")
+    end = synced if version == 1 else len(data)
     records = []
     offset = _HEADER.size
-    while offset + _RECORD.size <= committed:
-        length, checksum = _RECORD.unpack_from(data, offset)
-        start = offset + _RECORD.size
-        offset = start + length
-        records.append(data[start:offset])
-        if crc32(records[-1]) != checksum:
-            raise DamagedError(f"record {len(records) - 1} of its file is corrupt")
-    if offset != committed or not records:
-        raise DamagedError("its file's records are corrupt")
+    while (record := _record_at(data, offset, end)) is not None:
+        records.append(record)
+        offset += _RECORD.size + len(record)
+    if offset < synced or not records:
+        raise DamagedError(f"record {len(records)} of its file is corrupt")
     return records
 
 
-def _header(committed: int) -> bytes:
-    fields = _MAGIC, VERSION, committed
-    return _HEADER.pack(*fields, crc32(_HEADER.pack(*fields, 0)))
-
-
-def _framed(record: bytes) -> bytes:
-    return _RECORD.pack(len(record), crc32(record)) + record
+def _record_at(data: bytes, offset: int, end: int) -> bytes | None:
+    """None if no whole record lies there. No record is empty, or the zeros of an unwritten block would pass as one."""
+    start = offset + _RECORD.size
+    if start > end:
+        return None
+    length, checksum = _RECORD.unpack_from(data, offset)
+    if not 0 < length <= end - start:
+        return None
+    record = data[start : start + length]
+    return record if crc32(record) == checksum else None

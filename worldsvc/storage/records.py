@@ -1,5 +1,6 @@
 """What a session's file holds: a snapshot, and then the changes since. `docs/memory.md` describes the folder."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -37,6 +38,7 @@ class Blob(BaseModel):
     nbytes: int = Field(ge=0)
     checksum: int
     on_device: bool  # Else it belongs on the host.
+    team: int | None = Field(default=None, ge=0)  # In a parallel group: the team of ranks that it was divided among.
 
 
 class Snapshot(Record):
@@ -54,9 +56,12 @@ class Change(Record):
     sampled: Any = None  # From `freeze`: what the step drew, so that it is never drawn again.
 
 
-def freeze(value: object) -> Any:
-    """Tensors in containers, as plain data that a record can hold."""
-    tree, tensors = trees.flatten(value)
+def decode(records: Sequence[bytes]) -> tuple[Snapshot, list[Change]]:
+    return Snapshot.decode(records[0]), [Change.decode(record) for record in records[1:]]
+
+
+def freeze(tree: Any, tensors: list[torch.Tensor]) -> Any:
+    """What `trees.flatten` gave, as plain data that a record can hold."""
     stored = [[bytes(copies.to_bytes(each)), copies.dtype_name(each), list(each.shape)] for each in tensors]
     return [tree, stored]
 

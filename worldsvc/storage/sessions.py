@@ -1,256 +1,374 @@
-"""Sessions on disk: a journal for each, and the tensors of their snapshots, each written once."""
+"""Sessions on disk: a journal for each, and the tensors of their snapshots, within a budget."""
 
 import contextlib
-import errno
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import itertools
+import logging
+import re
+import shutil
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-
-import torch
-from torch import Tensor
-from zlib_ng.zlib_ng import crc32
+from typing import BinaryIO, NamedTuple
 
 from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.state import copies
+from worldsvc.state.flights import AbandonedError
 from worldsvc.storage import journal
+from worldsvc.storage.errors import reading_errors, writing_errors
 from worldsvc.storage.journal import DamagedError
-from worldsvc.storage.records import Blob, Change, Snapshot
-from worldsvc.storage.state_folder import delete, write_atomically
-from worldsvc.storage.worker_folders import link
+from worldsvc.storage.journal_file import JournalFile, marker_of, partial_of, read_up_to
+from worldsvc.storage.records import Blob, Change, Snapshot, decode
+from worldsvc.storage.state_folder import delete
+from worldsvc.storage.syncing import sync_folder
+from worldsvc.storage.tensor_files import TensorFiles
+
+log = logging.getLogger(__name__)
 
 # Of the budget. New sessions and snapshots may not use it, so that existing sessions can still journal their steps.
 _HEADROOM = 0.1
+_SYNCS_AT_ONCE = 8
+_TENSOR_NAME = re.compile(rb"[0-9a-f]{32}")
+
+History = tuple[Snapshot, list[Change]]
 
 
-@dataclass
-class _File:
+@dataclass(eq=False)
+class Draft:
+    """A session's next file, while it is being written. What is appended meanwhile will follow its records."""
+
+    key: str
+    file: JournalFile
+    keep_from: int  # The old file's length when it began.
+    replaced_changes: int
+    claimed: list[str]  # Its tensors.
+    frees: int  # The bytes that will go when it takes the old file's place.
+
+
+class _Opened(NamedTuple):
+    """A journal as it was at one moment."""
+
+    parts: Iterator[bytes]
     length: int
     blobs: list[Blob]
     changes: int
 
-    @cached_property
-    def blob_bytes(self) -> int:
-        return sum(blob.nbytes for blob in self.blobs)
-
 
 class SessionStore:
-    """Writing raises `ServiceError` if there is no room, and leaves what was stored. Reading raises `DamagedError`."""
+    """Any thread may call. Without `syncs` it keeps nothing for a later run.
 
-    def __init__(self, folder: Path, budget: int, tensor_names: copies.Copies) -> None:
+    Writing raises `ServiceError` if there is no room, and leaves what was stored. Reading raises `DamagedError`.
+    """
+
+    def __init__(self, folder: Path, budget: int, syncs: bool = True) -> None:
         self.budget = budget
-        self.nbytes = 0
-        self._copies = tensor_names
+        self.tensors = TensorFiles(folder / "tensors", syncs)
         self._folder = folder
         self._journals = folder / "sessions"
-        self._tensors = folder / "tensors"
-        for each in (self._journals, self._tensors):
+        self._syncs = syncs
+        self._lock = threading.RLock()
+        self._files: dict[str, JournalFile] = {}  # By the session's key.
+        self._journal_bytes = 0
+        self._drafts: dict[str, Draft] = {}
+        # For each journal that cannot be used: the tensors that it names, or None if it may name any.
+        self._unreadable: dict[str, set[str] | None] = {}
+        self._trash: set[Path] = set()
+        self._is_failing_to_sync = False
+        for each in (self._journals, self.tensors.folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._files: dict[str, _File] = {}  # By the session's key.
-        self._blobs: dict[str, Blob] = {}
-        self._users: Counter[str] = Counter()  # How many journals refer to each blob.
-        self._undeleted: set[Path] = set()
 
-    def scan(self) -> Iterator[tuple[str, tuple[Snapshot, list[Change]] | DamagedError]]:
-        """Take stock of the folder, and clear away what a crash left half done."""
-        all_readable = True
-        for path in sorted(self._journals.glob("*.journal")):
-            try:
-                records = self._records(path.stem)
-                snapshot, changes = decode(records)
-            except (DamagedError, ServiceError) as error:
-                all_readable = False
-                yield path.stem, DamagedError(str(error), error.code)
-            else:
-                self._track_file(path.stem, _File(journal.size(records), snapshot.blobs, len(changes)))
-                yield path.stem, (snapshot, changes)
-        # An unreadable journal may be a later release's, whose tensors must stay.
-        orphans = [path for path in self._tensors.iterdir() if all_readable and path.name not in self._blobs]
-        for path in (*orphans, *self._journals.glob("*.partial")):
-            self._delete(path)
+    # These do not wait for the disk.
 
-    def take_over(self, key: str, folder: Path) -> tuple[Snapshot, list[Change]]:
-        """Move a session here from another worker's folder. Renaming its journal is the one step that does it."""
-        source = journal.journal_path(folder, key)
-        records = journal.parse(_read(source, "its file"))
-        snapshot, changes = decode(records)
-        with _storage_errors():
-            for blob in snapshot.blobs:
-                link(folder / "tensors" / blob.name, self._tensors / blob.name)
-            source.replace(self._path(key))
-        self._track_file(key, _File(journal.size(records), snapshot.blobs, len(changes)))
-        return snapshot, changes
-
-    def journal_length(self, key: str) -> int:
-        """How many changes the journal holds after its snapshot."""
-        return self._files[key].changes if key in self._files else 0
+    @property
+    def nbytes(self) -> int:
+        """As it will be when the drafts have taken their places."""
+        with self._lock:
+            return self._journal_bytes + self.tensors.nbytes - sum(draft.frees for draft in self._drafts.values())
 
     def nbytes_of(self, key: str) -> int:
         file = self._files.get(key)
-        return file.length + file.blob_bytes if file else 0
+        return file.length + sum(blob.nbytes for blob in file.blobs) if file else 0
 
-    def read(self, key: str) -> tuple[Snapshot, list[Change]]:
-        return decode(self._records(key))
-
-    def load(self, blob: Blob, device: torch.device) -> Tensor:
-        home = device if blob.on_device else torch.device("cpu")
-        return self._copies.get(blob.name, home, lambda: self._read_tensor(blob))
-
-    def content(self, blob: Blob) -> bytes:
-        data = _read(self._tensors / blob.name, "one of its tensors")
-        verify(blob, data)
-        return data
-
-    def write(
-        self, snapshot: Snapshot, changes: Sequence[Change] = (), tensors: Sequence[tuple[Tensor, bool]] | None = None
-    ) -> None:
-        """Replace a session's file. `tensors`, each with whether it belongs on the device, are those of its tree.
-
-        Without them, the blobs that the snapshot lists must be stored already.
-        """
-        key = snapshot.metadata.key
-        named = {self._copies.name(tensor): (tensor, on_device) for tensor, on_device in tensors or ()}
-        missing = {name: each for name, each in named.items() if name not in self._blobs}
-        freed = self._freed_by_replacing(key, named.keys() | {blob.name for blob in snapshot.blobs})
-        self._check_room(sum(tensor.nbytes for tensor, _ in missing.values()) - freed, 1 - _HEADROOM)
-        try:
-            with _storage_errors():
-                written = {name: self._write_tensor(name, *each) for name, each in missing.items()}
-                if tensors is not None:
-                    blobs = [written.get(name) or self._blobs[name] for name in named]
-                    snapshot = snapshot.model_copy(update={"blobs": blobs})
-                records = [record.encode() for record in (snapshot, *changes)]
-                growth = journal.size(records) + sum(blob.nbytes for blob in written.values()) - freed
-                self._check_room(growth, 1 - _HEADROOM)
-                journal.create(self._path(key), records)
-        except BaseException:
-            for name in missing:
-                self._delete(self._tensors / name)
-            raise
-        self._track_file(key, _File(journal.size(records), snapshot.blobs, len(changes)))
+    def journal_length(self, key: str) -> int:
+        """How many changes the journal holds after its snapshot."""
+        file = self._files.get(key)
+        return file.changes if file else 0
 
     def append(self, change: Change) -> None:
-        key = change.metadata.key
-        file = self._files[key]
         record = change.encode()
-        self._check_room(journal.size([record]), 1)
-        with _storage_errors():
-            length = journal.append(self._path(key), file.length, record)
-        self.nbytes += length - file.length
-        file.length = length
-        file.changes += 1
+        with self._lock, writing_errors():
+            self._check_budget(journal.size([record]), 1)
+            file = self._files[change.metadata.key]
+            before = file.length
+            file.append(record)
+            self._journal_bytes += file.length - before
+
+    def begin(self, key: str, tensors: Mapping[str, int] | None = None) -> Draft:
+        """Set room aside for a new file with these tensors' names and sizes. An earlier draft is abandoned."""
+        tensors = tensors or {}
+        with self._lock:
+            file = self._files.get(key) or JournalFile(journal.journal_path(self._folder, key), self._lock)
+            unwritten = sum(nbytes for name, nbytes in tensors.items() if not self.tensors.stored(name))
+            self._check_free_space(unwritten)
+            for name, nbytes in tensors.items():  # First, so that what the earlier draft has written stays.
+                self.tensors.claim(name, nbytes)
+            self.abandon(key)
+            unshared = sum(blob.nbytes for blob in file.blobs if self.tensors.claims(blob.name) == 1)
+            draft = Draft(key, file, file.length, file.changes, list(tensors), frees=file.length + unshared)
+            self._drafts[key] = draft
+            try:
+                self._check_budget(unwritten - draft.frees, 1 - _HEADROOM, is_counted=True)
+            except ServiceError:
+                self.abandon(key)
+                raise
+            return draft
+
+    def abandon(self, key: str, only: Draft | None = None) -> None:
+        """Give up a session's draft. The thread that writes it gets `AbandonedError`."""
+        with self._lock:
+            draft = self._drafts.get(key)
+            if draft is not None and only in (None, draft):
+                del self._drafts[key]
+                self.tensors.release(draft.claimed)
+
+    def check(self, draft: Draft) -> None:
+        if self._drafts.get(draft.key) is not draft:
+            raise AbandonedError
 
     def remove(self, key: str) -> None:
-        """It never raises. A file that cannot be deleted is left for `retry_deletions`."""
-        self._delete(self._path(key))
-        self._untrack_file(self._files.pop(key, None))
+        """It never raises. `tidy` deletes the files."""
+        path = journal.journal_path(self._folder, key)
+        with self._lock:
+            self.abandon(key)
+            if file := self._files.pop(key, None):
+                self._journal_bytes -= file.length
+                file.length = 0
+                self.tensors.release(blob.name for blob in file.blobs)
+            self._discard(path)
+            if key in self._unreadable:
+                del self._unreadable[key]
+                self._give_up_strays()
 
-    def retry_deletions(self) -> None:
-        """Else a session that was closed while its folder was read-only would be back after a restart."""
-        for path in list(self._undeleted):
-            is_in_use_again = path.name in self._blobs or (path.suffix == ".journal" and path.stem in self._files)
-            with contextlib.suppress(OSError):
-                if not is_in_use_again:
-                    path.unlink(missing_ok=True)
-                self._undeleted.remove(path)
+    @property
+    def has_trash(self) -> bool:
+        return bool(self._trash or self.tensors.unclaimed())
+
+    # These wait for the disk.
+
+    def scan(self) -> Iterator[tuple[str, History | DamagedError]]:
+        """Take stock of the folder, and clear away what a crash or a power cut left half done."""
+        for path in sorted(self._journals.glob("*.journal")):
+            try:
+                history = self._take_stock_of(path)
+            except (DamagedError, ServiceError) as error:
+                if error.code == Code.SESSION_DAMAGED and marker_of(path).exists():
+                    log.warning("the power failed before the new session in %s was synced", path.name)
+                    self._discard(path)
+                    continue
+                yield path.stem, DamagedError(str(error), error.code)
+                self._unreadable[path.stem] = _tensors_named_in(path) if error.code == Code.SESSION_DAMAGED else None
+            else:
+                yield path.stem, history
+        self._trash.update(self._journals.glob("*.partial"))
+        self._trash.update(each for each in self._journals.glob("*.unsynced") if each.stem not in self._files)
+        self._give_up_strays()
+        with contextlib.suppress(OSError):
+            sync_folder(self._folder)
+        self.tidy()
+
+    def read(self, key: str) -> History:
+        with self.reading(key) as history:
+            return history
+
+    @contextlib.contextmanager
+    def reading(self, key: str) -> Iterator[History]:
+        """Its tensors stay until the block ends, even if the session goes on."""
+        with self._open(key) as opened:
+            with reading_errors("its file"):
+                records = journal.parse(b"".join(opened.parts))
+            if journal.size(records) < opened.length:
+                raise DamagedError(f"record {len(records)} of its file is corrupt")
+            yield decode(records)
+
+    def finish(self, draft: Draft, snapshot: Snapshot, changes: Sequence[Change] = ()) -> None:
+        """The snapshot's tensors must have been written."""
+        records = [record.encode() for record in (snapshot, *changes)]
+        if snapshot.blobs and self._syncs:
+            with writing_errors():
+                sync_folder(self.tensors.folder)
+        self._install(draft, journal.parts(records), journal.size(records), snapshot.blobs, len(changes))
+
+    def finish_as_copy(self, draft: Draft, source: str, note: Change) -> None:
+        """Of another session's file, with one more change. Its bytes are not decoded, and no tensor is written."""
+        last = journal.framed(note.encode())
+        with self._open(source) as opened:
+            length = opened.length + sum(map(len, last))
+            self._install(draft, itertools.chain(opened.parts, last), length, opened.blobs, opened.changes + 1)
+
+    def finish_by_taking(self, draft: Draft, folder: Path) -> History:
+        """Move the session here from another worker's folder. Renaming its journal is the one step that does it."""
+        source = journal.journal_path(folder, draft.key)
+        found, history = self._examine(source)
+        with self._claiming(found.blobs), writing_errors():
+            for blob in found.blobs:
+                self.tensors.link_from(folder / "tensors", blob)
+            sync_folder(self.tensors.folder)
+            found.sync()
+            with self._lock, self._renaming(draft, found.blobs, found.changes):
+                source.replace(draft.file.path)
+                draft.file.length = found.length
+                draft.file.header = found.header
+        self._sync_or_warn(draft.file)
+        return history
+
+    def sync(self, key: str) -> None:
+        """Afterwards no power cut undoes the session's changes so far, or its removal."""
+        with writing_errors():
+            if file := self._files.get(key):
+                file.sync()
+            else:
+                sync_folder(self._journals)
+
+    def sync_all(self) -> None:
+        unsynced = [file for file in self._files.copy().values() if not file.is_synced] if self._syncs else []
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            if all(list(pool.map(self._sync_or_warn, unsynced))) and unsynced:
+                self._is_failing_to_sync = False
+
+    def tidy(self) -> None:
+        """Delete what is no longer needed. What cannot be deleted, as in a read-only folder, is left for next time."""
+        with self._lock:
+            trash = self._trash.copy()
+            tensors = self.tensors.unclaimed()
+        for path in trash:
+            self._delete(path)
+        with contextlib.suppress(OSError):
+            if self._syncs and (trash or tensors):  # Else a power cut could bring back a journal without its tensors.
+                sync_folder(self._journals)
+            self.tensors.delete(tensors)
+
+    def _install(self, draft: Draft, parts: Iterable[bytes], length: int, blobs: list[Blob], changes: int) -> None:
+        self.check(draft)
+        if length > draft.keep_from:
+            self._check_budget(length, 1 - _HEADROOM)
+        renaming = self._renaming(draft, blobs, changes)
+        with writing_errors():
+            if not draft.keep_from:
+                draft.file.create(parts, renaming)
+                return
+            draft.file.replace(parts, draft.keep_from, renaming, self._syncs)
+        if self._syncs:
+            self._sync_or_warn(draft.file)
+
+    @contextlib.contextmanager
+    def _renaming(self, draft: Draft, blobs: list[Blob], changes: int) -> Iterator[None]:
+        """Around the renaming that makes a draft the session's file. The caller holds the lock."""
+        self.check(draft)
+        file = draft.file
+        before = file.length
+        yield
+        file.changes += changes - draft.replaced_changes
+        self._journal_bytes += file.length - before
+        self._files[draft.key] = file
+        self._trash -= {file.path, file.marker}
+        self._claim(blobs)
+        self.tensors.release(blob.name for blob in file.blobs)
+        file.blobs = blobs
+        self.abandon(draft.key)
+
+    @contextlib.contextmanager
+    def _open(self, key: str) -> Iterator[_Opened]:
+        with contextlib.ExitStack() as stack:
+            with self._lock, reading_errors("its file"):
+                file = self._files.get(key)
+                if file is None:
+                    raise DamagedError("its file is gone")
+                source: BinaryIO = stack.enter_context(file.path.open("rb"))
+                stack.enter_context(self._claiming(file.blobs))
+                opened = _Opened(read_up_to(source, file.length), file.length, file.blobs, file.changes)
+            yield opened
+
+    @contextlib.contextmanager
+    def _claiming(self, blobs: list[Blob]) -> Iterator[None]:
+        for blob in blobs:
+            self.tensors.claim(blob.name, blob.nbytes)
+        try:
+            yield
+        finally:
+            self.tensors.release(blob.name for blob in blobs)
+
+    def _claim(self, blobs: list[Blob]) -> None:
+        for blob in blobs:
+            self.tensors.claim(blob.name, blob.nbytes, found=blob)
+
+    def _take_stock_of(self, path: Path) -> History:
+        file, history = self._examine(path)
+        self._files[path.stem] = file
+        self._journal_bytes += file.length
+        self._claim(file.blobs)
+        return history
+
+    def _examine(self, path: Path) -> tuple[JournalFile, History]:
+        with reading_errors("its file"):
+            data = path.read_bytes()
+        records = journal.parse(data)
+        snapshot, changes = decode(records)
+        header = journal.read_header(data)
+        file = JournalFile(path, self._lock, journal.size(records), header, snapshot.blobs, len(changes))
+        return file, (snapshot, changes)
+
+    def _sync_or_warn(self, file: JournalFile) -> bool:
+        """If it fails, the next `sync_all` tries again."""
+        try:
+            with contextlib.suppress(FileNotFoundError):  # Another worker has taken the session.
+                file.sync()
+        except OSError as error:
+            if not self._is_failing_to_sync:
+                log.error("journals cannot be synced, so a power cut could lose steps: %s", error.strerror)
+            self._is_failing_to_sync = True
+            return False
+        return True
+
+    def _discard(self, path: Path) -> None:
+        """Renaming is quick at any size, and frees the name for a new session."""
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                self._trash.add(path.replace(partial_of(path)))
+            marker_of(path).unlink(missing_ok=True)
+        except OSError:
+            self._trash |= {path, marker_of(path)}
 
     def _delete(self, path: Path) -> None:
-        if not delete(path):
-            self._undeleted.add(path)
+        may_be_used_again = path.suffix != ".partial"
+        with self._lock if may_be_used_again else contextlib.nullcontext():
+            if path in self._trash and delete(path):
+                self._trash.discard(path)
 
-    def _freed_by_replacing(self, key: str, kept: set[str]) -> int:
-        if (file := self._files.get(key)) is None:
-            return 0
-        unshared = [blob for blob in file.blobs if self._users[blob.name] == 1 and blob.name not in kept]
-        return file.length + sum(blob.nbytes for blob in unshared)
+    def _give_up_strays(self) -> None:
+        """A journal that cannot be read now, or is a later release's, may need any of them."""
+        named = [names for names in self._unreadable.values() if names is not None]
+        if len(named) == len(self._unreadable):
+            with contextlib.suppress(OSError):
+                self.tensors.give_up_strays(spared=set().union(*named))
 
-    def _records(self, key: str) -> list[bytes]:
-        return journal.parse(_read(self._path(key), "its file"))
-
-    def _read_tensor(self, blob: Blob) -> Tensor:
-        """Straight into its storage, so that it is never in memory twice."""
-        with _reading_errors("one of its tensors"), (self._tensors / blob.name).open("rb") as file:
-            flat = torch.empty(os.fstat(file.fileno()).st_size, dtype=torch.uint8)
-            file.readinto(flat.numpy().data)
-        verify(blob, flat.numpy().data)
-        return copies.view_as(flat, blob.dtype, blob.shape)
-
-    def _write_tensor(self, name: str, tensor: Tensor, on_device: bool) -> Blob:
-        tensor = copies.whole(tensor)
-        data = copies.to_bytes(tensor)
-        write_atomically(self._tensors / name, data)
-        return Blob(
-            name=name,
-            dtype=copies.dtype_name(tensor),
-            shape=list(tensor.shape),
-            nbytes=data.nbytes,
-            checksum=crc32(data),
-            on_device=on_device,
-        )
-
-    def _track_file(self, key: str, file: _File) -> None:
-        """Count a session's new file in the place of its old one."""
-        for blob in file.blobs:
-            self.nbytes += 0 if blob.name in self._blobs else blob.nbytes
-            self._blobs[blob.name] = blob
-            self._users[blob.name] += 1
-        self.nbytes += file.length
-        self._untrack_file(self._files.get(key))
-        self._files[key] = file
-
-    def _untrack_file(self, file: _File | None) -> None:
-        if file is None:
-            return
-        self.nbytes -= file.length
-        for blob in file.blobs:
-            self._users[blob.name] -= 1
-            if not self._users[blob.name]:
-                del self._users[blob.name]
-                del self._blobs[blob.name]
-                self.nbytes -= blob.nbytes
-                self._delete(self._tensors / blob.name)
-
-    def _check_room(self, needed: int, share: float) -> None:
-        free = max(int(share * self.budget) - self.nbytes, 0)
+    def _check_budget(self, needed: int, share: float, is_counted: bool = False) -> None:
+        used = self.nbytes - needed if is_counted else self.nbytes
+        free = max(int(share * self.budget) - used, 0)
         if needed > free:
             problem = f"the disk budget is used up: {needed} bytes are needed and {free} are free"
             raise ServiceError(Code.STORAGE, f"{problem}; see --memory-budget disk=SIZE and --no-persist")
 
-    def _path(self, key: str) -> Path:
-        return journal.journal_path(self._folder, key)
+    def _check_free_space(self, needed: int) -> None:
+        """Before anything is written. Other programs may have filled the disk that the budget counted on."""
+        with writing_errors():
+            free = shutil.disk_usage(self._folder).free
+        if needed > (1 - _HEADROOM) * free:
+            problem = f"the disk is full: {needed} bytes are needed and {free} are free"
+            raise ServiceError(Code.STORAGE, f"the session cannot be stored: {problem}")
 
 
-def decode(records: Sequence[bytes]) -> tuple[Snapshot, list[Change]]:
-    return Snapshot.decode(records[0]), [Change.decode(record) for record in records[1:]]
-
-
-def verify(blob: Blob, data: bytes | memoryview) -> None:
-    if len(data) != blob.nbytes or crc32(data) != blob.checksum:
-        raise DamagedError("one of its tensors is corrupt or cut short")
-
-
-def _read(path: Path, what: str) -> bytes:
-    with _reading_errors(what):
-        return path.read_bytes()
-
-
-@contextlib.contextmanager
-def _reading_errors(what: str) -> Iterator[None]:
-    """Only a file that is gone is damage. Any other failure may pass, and must not cost the session."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise DamagedError(f"{what} is gone") from error
-    except OSError as error:
-        raise ServiceError(Code.STORAGE, f"the session cannot be read: {error.strerror}") from error
-
-
-@contextlib.contextmanager
-def _storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
-        raise ServiceError(Code.STORAGE, f"the session cannot be stored: {cause}") from error
+def _tensors_named_in(path: Path) -> set[str]:
+    """Of a damaged journal, which someone may yet mend."""
+    with contextlib.suppress(OSError):
+        return {name.decode() for name in _TENSOR_NAME.findall(path.read_bytes())}
+    return set()

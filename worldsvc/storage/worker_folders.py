@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from worldsvc.storage.journal import journal_path
+from worldsvc.storage.syncing import sync_folder
 
 
 def folder_of(root: Path, replica: int) -> Path:
@@ -20,10 +21,14 @@ def gather_strays(root: Path, replicas: int) -> None:
                 (root / kind).mkdir(mode=0o700, exist_ok=True)
             for tensor in folder.glob("tensors/*"):
                 link(tensor, root / "tensors" / tensor.name)
+            sync_folder(root / "tensors")  # Before any journal here can name them.
+            for marker in folder.glob("sessions/*.unsynced"):
+                marker.replace(root / "sessions" / marker.name)
             for journal in folder.glob("sessions/*.journal"):
                 target = journal_path(root, journal.stem)
                 if not target.exists() or target.stat().st_mtime < journal.stat().st_mtime:
                     journal.replace(target)
+            sync_folder(root / "sessions")
             shutil.rmtree(folder)
 
 
@@ -34,3 +39,5 @@ def link(source: Path, target: Path) -> None:
             os.link(source, target)
         except PermissionError:  # The file system has no links.
             shutil.copyfile(source, target)
+            with target.open("rb") as file:
+                os.fsync(file.fileno())

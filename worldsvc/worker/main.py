@@ -1,4 +1,4 @@
-"""A worker's process. One thread runs the models, one listens for requests, and one answers `/stats`."""
+"""A worker's process. One thread runs the models, and others listen for requests, answer `/stats` and sync journals."""
 
 import contextlib
 import gc
@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,13 +18,25 @@ import torch
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.loading import tensors_of
 from worldsvc.ipc.channel import Channel
-from worldsvc.ipc.messages import Failure, GetStats, Message, Ping, Pong, Start, WorkerInfo, WorkerStats
+from worldsvc.ipc.messages import (
+    Done,
+    Failure,
+    GetStats,
+    Message,
+    Ping,
+    Pong,
+    Start,
+    SyncJournals,
+    WorkerInfo,
+    WorkerStats,
+)
 from worldsvc.ipc.sharing import Sharing
 from worldsvc.logs import configure_logging
 from worldsvc.media.out_of_memory import is_out_of_memory
 from worldsvc.protocol.errors import Code, StartupError, as_service_error
 from worldsvc.settings import Settings
 from worldsvc.state import device_bytes
+from worldsvc.storage.sessions import SessionStore
 from worldsvc.worker import devices
 from worldsvc.worker.models.discovery import find_adapters
 from worldsvc.worker.models.loading import load_models
@@ -35,6 +48,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _IDLE_AFTER_S = 2
+_SYNC_EVERY_S = 0.5
+_SWITCH_INTERVAL_S = 0.0005  # Python's 5 ms would be paid after every kernel launch, while another thread has work.
 _STATS_PATIENCE_S = 1  # How long `/stats` waits for the work that follows a reply, such as a commit pass.
 
 
@@ -43,7 +58,8 @@ class WorkerMain:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._requests: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        # None says that a task which was waiting can go on.
+        self._requests: queue.SimpleQueue[tuple[int, Message] | None] = queue.SimpleQueue()
         self._stats_calls: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()  # Each with its deadline.
         self._device = torch.device("cpu")
         self._worker: Worker | None = None  # A follower has none, and only these two:
@@ -53,7 +69,9 @@ class WorkerMain:
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._answer_stats, daemon=True).start()
-        call, start = self._requests.get()
+        first = self._requests.get()
+        assert first is not None
+        call, start = first
         assert isinstance(start, Start)
         try:
             split = self._load(start)
@@ -74,16 +92,21 @@ class WorkerMain:
 
     def _serve(self, worker: Worker) -> None:
         """New requests come first. Between them it runs slices."""
+        worker.scheduler.on_ready = partial(self._requests.put, None)
+        threading.Thread(target=_sync_journals, args=(worker.sessions.store,), daemon=True).start()
         while True:
             delay = worker.scheduler.delay()
             try:
-                worker.accept(*self._requests.get(timeout=min(delay, _IDLE_AFTER_S)))
+                arrival = self._requests.get(timeout=min(delay, _IDLE_AFTER_S))
             except queue.Empty:
                 if delay < _IDLE_AFTER_S:
                     worker.scheduler.run_slice()
-                else:
-                    worker.tidy_up()
-                    worker.accept(*self._requests.get())
+                    continue
+                worker.tidy_up()
+                arrival = self._requests.get()
+            if arrival is not None:
+                worker.accept(*arrival)
+            del arrival  # It may hold frames.
 
     def _listen(self) -> None:
         """It never waits for other work, so the server can tell a busy worker from a dead one."""
@@ -101,8 +124,16 @@ class WorkerMain:
             self._channel.send(call, Pong(0 if self._worker is None else self._worker.scheduler.slice_seconds))
         elif isinstance(request, GetStats):
             self._stats_calls.put((call, time.monotonic() + _STATS_PATIENCE_S))
+        elif isinstance(request, SyncJournals):
+            threading.Thread(target=self._sync_now, args=(call,), daemon=True).start()
         else:
             self._requests.put((call, request))
+
+    def _sync_now(self, call: int) -> None:
+        if self._worker is not None:
+            self._worker.sessions.store.sync_all()
+        with contextlib.suppress(ConnectionError):
+            self._channel.send(call, Done())
 
     def _answer_stats(self) -> None:
         while True:
@@ -153,6 +184,13 @@ class WorkerMain:
         return split
 
 
+def _sync_journals(store: SessionStore) -> None:
+    while True:
+        started = time.monotonic()
+        store.sync_all()
+        time.sleep(max(started + _SYNC_EVERY_S - time.monotonic(), 0))
+
+
 def _join_group(settings: Settings, start: Start, device: torch.device) -> "SplitNetworks | None":
     if not settings.parallel:
         return None
@@ -165,5 +203,6 @@ def _join_group(settings: Settings, start: Start, device: torch.device) -> "Spli
 if __name__ == "__main__":
     configure_logging()
     os.umask(0o077)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
     WorkerMain(Channel(*sockets)).run()

@@ -40,6 +40,13 @@ class Replier:
         next(task)  # Up to its first `yield`, so that it answers even if it is cancelled before its turn.
         return task
 
+    def unasked(self, work: Slices[None], is_brief: bool) -> Slices[None]:
+        """A task that no request waits for. If it is brief, `/stats` waits for it as for a follow-up."""
+        finished = threading.Event()
+        if is_brief:
+            self._unfinished.add(finished)
+        return self._unasked(work, finished)
+
     def fail(self, call: int, error: Exception, subject: Subject) -> None:
         """Answer a request that failed before it had a task."""
         self._send_or_fail(call, self._describe(error, subject), subject)
@@ -72,6 +79,13 @@ class Replier:
         finally:
             self._tiers.return_freed_memory()
             self._unfinished.remove(finished)
+            finished.set()
+
+    def _unasked(self, work: Slices[None], finished: threading.Event) -> Slices[None]:
+        try:
+            yield from self._follow_up(work)
+        finally:
+            self._unfinished.discard(finished)
             finished.set()
 
     def _send_or_fail(self, call: int, reply: Message, subject: Subject) -> None:

@@ -8,11 +8,11 @@ import torch
 from worldsvc.ipc.messages import WorkerStats
 from worldsvc.worker import devices
 from worldsvc.worker.models.startup import ReadyModels
+from worldsvc.worker.sessions.flat_state import HOST
 from worldsvc.worker.sessions.handlers import SessionHandlers
 from worldsvc.worker.sessions.records import WorkerSession
-from worldsvc.worker.sessions.tiers import HOST
 
-_EXPLAINED = ("weights", "offload", "workspace", "session_state")
+_EXPLAINED = ("weights", "offload", "workspace", "session_state", "in_flight")
 
 
 class MemoryReporter:
@@ -58,6 +58,7 @@ class MemoryReporter:
         report = {
             name: {"weights": 0, "offload": 0, "workspace": 0, "borrowed": 0}
             | {"session_state": session_state.get(name, 0), "budget": budget}
+            | {"in_flight": self._manager.in_flight(name), "set_aside": self._manager.reserved(name)}
             for name, budget in self._manager.budgets.items()
         }
         device = report[str(self._device)]
@@ -74,7 +75,7 @@ class MemoryReporter:
             explained = sum(device[use] for use in _EXPLAINED)
             device["unexplained"] = max(device["allocated"] - explained, 0)
             host |= devices.usage(HOST)
-        explained = self._host_at_start + host["offload"] + host["session_state"] + kept
+        explained = self._host_at_start + host["offload"] + host["session_state"] + host["in_flight"] + kept
         host["unexplained"] = max(self._anonymous_bytes() - explained, 0)
         return report
 

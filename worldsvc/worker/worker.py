@@ -1,5 +1,6 @@
 """The work of one device: it turns requests into tasks, and their results and failures into replies."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,10 +12,10 @@ import torch
 from worldsvc.ipc import jobs, sessions
 from worldsvc.ipc.messages import Failure, Message, UnusableFile, WorkerInfo, WorkerStats
 from worldsvc.ipc.sharing import ALONE, Sharing
-from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.protocol.errors import Code
 from worldsvc.sdk.adapter import Adapter
 from worldsvc.settings import Settings
-from worldsvc.slices import Slices, in_one_slice
+from worldsvc.slices import Slices, Turn, in_one_slice
 from worldsvc.timing import Timing
 from worldsvc.worker import devices
 from worldsvc.worker.jobs.handlers import JobHandlers, RunningJob
@@ -24,7 +25,7 @@ from worldsvc.worker.replies import Replier, Subject
 from worldsvc.worker.retries import OutOfMemoryRetries
 from worldsvc.worker.scheduling.cuda_clock import CudaClock
 from worldsvc.worker.scheduling.lane import Task
-from worldsvc.worker.scheduling.scheduler import JOBS, Scheduler
+from worldsvc.worker.scheduling.scheduler import JOBS, NO_LANE, CancelledError, Scheduler
 from worldsvc.worker.sessions.handlers import SessionHandlers
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession
 from worldsvc.worker.stats import MemoryReporter
@@ -56,6 +57,7 @@ class Worker:
         self.device = device
         self._send = send
         self._split = split
+        self._task_numbers = itertools.count()
         self._threads = torch.get_num_threads()
         self._ready = start_models(
             adapters, device, dtype, settings, folder, sharing, None if split is None else split.add, serves
@@ -68,10 +70,13 @@ class Worker:
         )
         # A group gains nothing from a loan to its leader alone, and cannot try a failed pass again.
         self._lender = Lender(self._ready.workspace, 0 if split else self._ready.lendable_bytes)
-        self.sessions = SessionHandlers(self.models, device, self._ready.budgets, settings, folder, self._lender)
-        self._retries = OutOfMemoryRetries(self.sessions.tiers, self._lender)
-        models = {name: loaded.model for name, loaded in self.models.items()}
-        self._jobs = JobHandlers(models, device, settings, self._retries, self._lender)
+        divide = None if split is None else split.divide
+        budgets = self._ready.budgets
+        self.sessions = SessionHandlers(
+            self.models, device, budgets, settings, folder, self._lender, self._spawn, divide
+        )
+        self._retries = OutOfMemoryRetries(device, self.sessions.room, self._lender)
+        self._jobs = JobHandlers(self._ready, device, settings, self.sessions.room, self._retries, self._lender)
         self._replier = Replier(send, self.sessions.tiers)
         self._memory = MemoryReporter(device, self._ready, self.sessions)
 
@@ -109,7 +114,7 @@ class Worker:
 
     def tidy_up(self) -> None:
         """There has been no work for a while."""
-        self.sessions.store.retry_deletions()
+        self.sessions.background.awaited.submit(self.sessions.store.tidy)
         devices.release_memory(self.device)
         if self._split is not None:
             self._split.group.command("rest", lambda _: None)  # It tells the followers what they may let go of.
@@ -132,18 +137,18 @@ class Worker:
             case sessions.RecallStep():
                 self._queue_for_session(call, request, handlers.recall)
             case sessions.ForkSession():
-                self._queue_for_session(call, request, _unsliced(handlers.fork))
+                self._queue_for_session(call, request, handlers.fork)
             case sessions.ExportSession():
-                self._queue_for_session(call, request, _unsliced(handlers.export))
+                self._queue_for_session(call, request, handlers.export)
             case sessions.ImportSession():
                 self._queue_for_session(call, request, handlers.import_)
             case sessions.ReleaseSession():
-                self._queue_for_session(call, request, _unsliced(handlers.release))
+                self._queue_for_session(call, request, handlers.release)
             case sessions.AdoptSession():
-                self._queue_for_session(call, request, _unsliced(handlers.adopt))
+                self._queue_for_session(call, request, handlers.adopt)
             case sessions.CloseSession():
-                self.scheduler.cancel(request.key, ServiceError(Code.UNKNOWN_SESSION, _CLOSED))
-                self._send(call, handlers.close(request))
+                self.scheduler.cancel(request.key, CancelledError(Code.UNKNOWN_SESSION, _CLOSED))
+                self._add_without_turn(self._replier.answer(call, handlers.close(request), Subject("closing")))
             case sessions.Disconnect():
                 self._send(call, handlers.disconnect(request))
             case jobs.StartJob():
@@ -151,7 +156,7 @@ class Worker:
             case jobs.AdvanceJob():
                 self._queue_for_job(call, self._jobs.running[request.key])
             case jobs.EndJob():
-                self.scheduler.cancel(request.key, ServiceError(Code.UNKNOWN_JOB, "the job was cancelled"))
+                self.scheduler.cancel(request.key, CancelledError(Code.UNKNOWN_JOB, "the job was cancelled"))
                 self._send(call, self._jobs.end(request.key))
             case jobs.CheckLoras():
                 checking = in_one_slice(partial(self._jobs.check_loras, request))
@@ -167,10 +172,11 @@ class Worker:
         key = session.key
         what = f"session {session.id!r}"
         timing = Timing()
-        handling = self._retries.run(partial(handler, request, timing), what, key, timing)
+        retrying = partial(self._retries.run, what=what, may_move=lambda other: other.key != key)
+        handling = retrying(partial(handler, request, timing), timing=timing)
         follow_up = None
         if isinstance(request, sessions.ChangeRequest):
-            follow_up = self._retries.run(partial(self.sessions.finalize, session), what, key, Timing())
+            follow_up = retrying(partial(self.sessions.finalize, session, timing), timing=timing)
         subject = Subject(f"a step of {what}", after_a_bug=_UNCHANGED, after_out_of_memory=_UNCHANGED)
         work = self._replier.answer(call, handling, subject, follow_up)
         self._queue(session.model, session.model, key, work, timing)
@@ -183,9 +189,13 @@ class Worker:
 
     def _queue(self, lane: str, model: str, key: str, work: Slices[None], timing: Timing) -> None:
         threads = min(self.models[model].model.cpu_threads or self._threads, self._threads)
-        run_batch = partial(self._retries.run, what="a batch", owner=key, timing=Timing())
-        self.scheduler.add(lane, Task(key, work, timing, partial(devices.use_threads, threads), run_batch))
+        run_batch = partial(self._retries.run, what="a batch", may_move=lambda _: True, timing=Timing())
+        task = Task(key, work, timing, partial(devices.use_threads, threads), run_batch)
+        task.pause = Turn.TAKE if lane == JOBS else None  # A session's handler says when it needs the device.
+        self.scheduler.add(lane, task)
 
+    def _spawn(self, work: Slices[None], is_brief: bool) -> None:
+        self._add_without_turn(self._replier.unasked(work, is_brief))
 
-def _unsliced(handler: Callable[[_Request], Message]) -> Callable[[_Request, Timing], Slices[Message]]:
-    return lambda request, _: in_one_slice(partial(handler, request))
+    def _add_without_turn(self, work: Slices[None]) -> None:
+        self.scheduler.add(NO_LANE, Task(f"task-{next(self._task_numbers)}", work, pause=None))

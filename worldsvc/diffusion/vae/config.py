@@ -1,5 +1,6 @@
 """The sizes of a Wan VAE, and those of the two released ones."""
 
+import math
 from dataclasses import dataclass
 
 from worldsvc.diffusion.vae import names
@@ -49,6 +50,23 @@ class VaeConfig:
             frames += 2 * stride * convolutions
             stride <<= halves_time
         return frames + 2 * stride * 5  # The middle block has four convolutions, and the head one.
+
+    def decoder_memory(self, exact_taps: bool) -> int:
+        """After so many latent frames, the decoder's cache no longer depends on what it held before them.
+
+        Each causal convolution remembers two of its own input frames. Without `exact_taps`, as with Winograd's
+        transform, their rounding reaches every frame of the next latent frame.
+        """
+        convolutions = 2 * (self.num_res_blocks + 1)
+        by_stage = [5 + convolutions, *[convolutions] * len(self.halves_time)]  # The first and the middle block's too.
+        by_stage[-1] += 1
+        latents = 0.0
+        frames_per_latent = 1
+        for count, doubles_time in zip(by_stage, (*reversed(self.halves_time), False), strict=True):
+            each = 2 / frames_per_latent
+            latents += (count + doubles_time) * (each if exact_taps else max(each, 1))
+            frames_per_latent <<= doubles_time
+        return math.ceil(latents)
 
     @property
     def encoder_reach(self) -> int:

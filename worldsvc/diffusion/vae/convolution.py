@@ -74,6 +74,10 @@ def doubled(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _as_frames(functional.conv_transpose2d(_as_images(x), kernel, bias, stride=2, padding=1), x)
 
 
+def may_use_winograd(like: Tensor) -> bool:
+    return _is_cpu_float32(like)
+
+
 def _winograd(frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Winograd along time only: n frames from n + 2 image convolutions in place of 3n."""
     to_input, to_kernel, to_output = (frames.new_tensor(matrix) for matrix in _WINOGRAD[len(frames) - 2])

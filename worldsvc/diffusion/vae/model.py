@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from worldsvc.diffusion.vae import layers
+from worldsvc.diffusion.vae import convolution, layers
 from worldsvc.diffusion.vae.config import VaeConfig
 from worldsvc.diffusion.vae.layers import CausalConv, Convolved, History, ResidualUnit
 from worldsvc.slices import Slices, finish
@@ -131,6 +131,11 @@ class WanVae(nn.Module):
             latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
             _, decoder_cache = finish(vae.decode(latent))
         return sum(map(Tensor.numel, encoder_cache)), sum(map(Tensor.numel, decoder_cache))
+
+    @property
+    def decoder_memory(self) -> int:
+        """After so many latent frames, the decoder's cache is the same, bit for bit, whatever it held before them."""
+        return self.config.decoder_memory(exact_taps=not convolution.may_use_winograd(self.post_quant_conv.weight))
 
     def float32_parameters(self, dtype: torch.dtype) -> list[Tensor]:
         return [*self.encoder.parameters(), *self.quant_conv.parameters()] if self._encodes_in_float32 else []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from worldsvc.engine.workers.launching import Launcher
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
-from worldsvc.ipc.messages import Ping
+from worldsvc.ipc.messages import Ping, SyncJournals
 from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.settings import Settings
 
@@ -19,6 +19,7 @@ _RETRY_AFTER_S = 2
 _PING_EVERY_S = 0.5
 _NOT_READY_AFTER_S = 3  # Without an answer to a ping.
 _DEAD_AFTER_S = 20
+_LAST_SYNC_S = 3
 
 
 class Replica:
@@ -76,6 +77,11 @@ class Replica:
             log.error("worker %d %s; starting another", worker.pid, problem)
             self.current = None
             self._on_change(self)
+        except asyncio.CancelledError:
+            with contextlib.suppress(WorkerGoneError, TimeoutError):
+                async with asyncio.timeout(_LAST_SYNC_S):
+                    await worker.call(SyncJournals())
+            raise
         finally:
             self.current = None
             await worker.stop()

@@ -1,6 +1,5 @@
 """A handler for each request that concerns a one-shot job."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,15 +11,19 @@ from worldsvc.ipc.messages import Done, Measurements
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
 from worldsvc.protocol.errors import bad_input
-from worldsvc.sdk.adapter import Generation, Model, Output, Progress
+from worldsvc.sdk.adapter import Generation, Output, Progress
 from worldsvc.settings import Settings
-from worldsvc.slices import Slices
+from worldsvc.slices import Slices, Turn, Waiting
 from worldsvc.timing import Timing
 from worldsvc.worker import devices
 from worldsvc.worker.jobs.resuming import Resumable
+from worldsvc.worker.jobs.sizing import bytes_to_reserve
 from worldsvc.worker.memory import limits
 from worldsvc.worker.memory.lending import Lender
+from worldsvc.worker.models.startup import ReadyModels
 from worldsvc.worker.retries import OutOfMemoryRetries
+from worldsvc.worker.sessions.records import WorkerSession
+from worldsvc.worker.sessions.room import Room
 
 # While a job runs, larger blocks go back to the kernel at once. A few holes of that size could exhaust the host.
 _KEPT_BLOCK_BYTES = 256 << 20
@@ -37,30 +40,28 @@ class RunningJob:
 class JobHandlers:
     def __init__(
         self,
-        models: Mapping[str, Model],
+        ready: ReadyModels,
         device: torch.device,
         settings: Settings,
+        room: Room,
         retries: OutOfMemoryRetries,
         lender: Lender,
     ) -> None:
-        self._models = models
+        self._ready = ready
+        self._room = room
         self._device = device
         self._settings = settings
         self._retries = retries
         self._lender = lender
         self.running: dict[str, RunningJob] = {}
+        self._attempts: dict[str, Generation] = {}  # Of the jobs that hold memory.
+        retries.displace_jobs = self.displace
 
     def start(self, start: StartJob) -> RunningJob:
         """Nothing is computed until `advance`."""
-        self._lender.suspend_for(start.key)  # A job's memory has no reservation.
-        if self._device.type == "cpu":
-            limits.cap_allocations()
-            allocator.keep_freed_memory(blocks_up_to=_KEPT_BLOCK_BYTES)
-            allocator.use_fast_bins(False)
         earlier = self.running.get(start.key)  # The job's videos so far, whose costs add up.
         timing = earlier.timing if earlier else Timing()
-        attempt = Resumable(partial(self._generate, start, timing))
-        generation = self._retries.run(attempt, f"job {start.name!r}", start.key, timing)
+        generation = self._run(start, timing, has_room=earlier is not None)
         job = RunningJob(start, generation, timing, peak_bytes=earlier.peak_bytes if earlier else 0)
         self.running[start.key] = job
         return job
@@ -76,7 +77,7 @@ class JobHandlers:
                     return JobOutput(report.array)
                 case Video():
                     return self._transfer(job, report)
-            yield
+            yield report if isinstance(report, Waiting | Turn) else None
         return JobFinished(Measurements(**job.timing.report(), peak_bytes=job.peak_bytes))
 
     def end(self, key: str) -> Done:
@@ -86,6 +87,7 @@ class JobHandlers:
         try:
             job.generation.close()  # It runs the model's own clean-up, which may raise.
         finally:
+            self._room.release(key)
             self._lender.resume_after(key)
             if self._device.type == "cpu" and not self.running:
                 limits.lift_cap()
@@ -95,15 +97,53 @@ class JobHandlers:
         return Done()
 
     def check_loras(self, request: CheckLoras) -> Done:
-        loras = self._models[request.model].loras
+        loras = self._ready.models[request.model].model.loras
         if loras is None:
             raise bad_input("lora", "it cannot be merged into FP8 weights")
         loras.check(request.loras)
         return Done()
 
+    def displace(self) -> bool:
+        """A session has run out of memory, so a job has taken more than it reserved. Says whether one was running."""
+        attempts = list(self._attempts.items())
+        self._attempts.clear()
+        for key, attempt in attempts:
+            attempt.close()
+            self._room.release(key)
+        return bool(attempts)
+
+    def _run(self, start: StartJob, timing: Timing, has_room: bool) -> Generation:
+        """A job that has been displaced waits for the whole budget, and then passes over what it has reported."""
+        key = start.key
+        resumable = Resumable(partial(self._generate, start, timing))
+        nbytes = 0 if has_room else bytes_to_reserve(start.request, self._ready, self._device)
+        while True:
+            if nbytes:
+                with timing.aside("queue"):
+                    yield from self._room.reserve_for_job(key, nbytes)
+                yield Turn.TAKE
+            self._prepare_memory(key)
+            attempt = self._retries.run(resumable, f"job {start.name!r}", _is_not_live, timing, is_job=True)
+            self._attempts[key] = attempt
+            try:
+                yield from attempt
+            finally:
+                is_displaced = self._attempts.pop(key, None) is None
+            if not is_displaced:
+                return
+            timing.start_over()
+            nbytes = self._ready.budgets[str(self._device)]
+
+    def _prepare_memory(self, key: str) -> None:
+        self._lender.suspend_for(key)  # A job's peak is only an estimate.
+        if self._device.type == "cpu":
+            limits.cap_allocations()
+            allocator.keep_freed_memory(blocks_up_to=_KEPT_BLOCK_BYTES)
+            allocator.use_fast_bins(False)
+
     def _generate(self, start: StartJob, timing: Timing) -> Generation:
         request = start.request
-        model = self._models[request.model]
+        model = self._ready.models[request.model].model
         if model.loras is not None:  # The queue runs one job at a time, so the weights are this one's until it ends.
             yield from model.loras.merge(request.loras)
         elif request.loras:
@@ -122,3 +162,7 @@ class JobHandlers:
         with job.timing.aside("transfer"):
             on_host = prepare_for_transport(video, self._settings.device_reduction and not wants_floats)
             return JobFrames(as_payload(on_host))
+
+
+def _is_not_live(session: WorkerSession) -> bool:
+    return not session.is_live

@@ -37,6 +37,8 @@ class ReadyModels:
     lendable_bytes: int  # How much of the device's budget the workspace may borrow, while no session needs it.
     weight_bytes: int  # Of the weights that stay on the device.
     constant_bytes: int
+    planned_working: dict[str, int]  # By model.
+    unbudgeted_bytes: int  # By how much a given budget for the device is below the default.
 
 
 def start_models(
@@ -84,6 +86,8 @@ def start_models(
         lendable_bytes=min(budgets[str(device)], defaults[str(device)]) if sizing.is_gpu else 0,
         weight_bytes=sum(device_bytes([list(tensors_of(each.model.networks)) for each in loaded]).values()),
         constant_bytes=sum(device_bytes([each.model.constants for each in loaded]).values()),
+        planned_working={name: each.plan.working for name, each in zip(names, sizing.models, strict=True)},
+        unbudgeted_bytes=max(defaults[str(device)] - budgets[str(device)], 0),
     )
 
 

@@ -45,6 +45,17 @@ class SplitTransformer:
     def moved(self, block: Tensor, frames: int) -> Tensor:
         return self._shares.moved(block, frames, self._split.cache_axis)
 
+    def could_make(self, block: Tensor) -> bool:
+        config = self.network.config
+        has_its_sizes = block.shape[:1] == (config.num_layers,) and block.shape[4:] == (
+            config.num_heads,
+            config.head_dim,
+        )
+        return has_its_sizes and block.device == self._group.device
+
+    def divide(self, block: Tensor, team: range) -> Tensor:
+        return self._shares.divide(block, self._split.cache_axis, team)
+
     def follow(self, part: Part) -> Slices[list[Tensor]]:
         """A follower's cache blocks stay with it, and it reports their sizes. Other results go to the leader."""
         results = yield from self._execute(part, {})

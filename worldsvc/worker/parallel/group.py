@@ -37,6 +37,8 @@ class Remote:
     elsewhere: list[tuple[str, int]]  # Each follower's device, and its bytes.
     whole: Callable[[Tensor], Tensor] | None = None  # None: the tensor is whole, and the followers have copies.
     makers: Sequence[int] = ()  # The team whose parts `whole` joins.
+    team: int = 0  # Its number.
+    whole_nbytes: int = 0
 
 
 @dataclass(frozen=True)

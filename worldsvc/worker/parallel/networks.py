@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from worldsvc.diffusion import acceleration
 from worldsvc.diffusion.transformer.contexts import rehearsing_every_length
@@ -35,6 +35,13 @@ class SplitNetworks:
             elif is_diffusers_transformer(name, module):
                 mode = "guidance" if len(self.group.teams) > 1 else self._mode
                 self.parts.append(SplitStockTransformer(module, self.group, mode, len(self.parts)))
+
+    def divide(self, block: Tensor, team: int) -> Tensor:
+        """Give a restored cache block back to its team. One that fits no team here stays whole until it is used."""
+        transformers = [part for part in self.parts if isinstance(part, SplitTransformer) and part.could_make(block)]
+        if not transformers or team >= len(self.group.teams):
+            return block
+        return transformers[0].divide(block, self.group.teams[team])
 
     def end_warm_up(self) -> None:
         self.group.command("serve", lambda _: None)

@@ -20,7 +20,7 @@ class Shares:
     def of(self, tensor: Tensor, axis: int | None, team: Sequence[int]) -> list[Tensor | int]:
         """By rank: the leader's part, or the number under which a follower holds its own.
 
-        What a team has made never leaves it. A context or a restored block is sent once, at its first use.
+        What a team has made never leaves it. A context, or a block from elsewhere, is sent once, at its first use.
         """
         group = self._group
         remote: Remote = getattr(tensor, "remote", None) or Remote(next(group.numbers), [])
@@ -53,7 +53,18 @@ class Shares:
                 return torch.cat([group.receive(rank) if rank else own for rank in team], axis or 0)
 
         elsewhere = [(group.names[rank], size) for rank, size in zip(followers, sizes, strict=True)]
-        group.attach(block, Remote(number, elsewhere, whole, team))
+        team_number = team[0] // len(team)
+        group.attach(block, Remote(number, elsewhere, whole, team, team_number, block.nbytes + sum(sizes)))
+
+    def divide(self, block: Tensor, axis: int | None, team: Sequence[int]) -> Tensor:
+        """Give a restored block to a team, as if the team had made it. Returns what the leader keeps."""
+        group = self._group
+        parts = dict(zip(team, block.tensor_split(len(team), axis or 0), strict=True))
+        number = next(group.numbers)
+        group.command("keep", lambda rank: {"number": number, "tensor": parts[rank]}, team)
+        own = parts[0].clone(memory_format=torch.contiguous_format) if 0 in team else block.new_empty(0)
+        self.adopt(own, number, axis, team, [parts[rank].nbytes for rank in followers_among(team)])
+        return own
 
     def moved(self, block: Tensor, frames: int, axis: int | None) -> Tensor:
         """As `window.moved`, with each part turned where it lies."""

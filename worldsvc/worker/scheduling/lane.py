@@ -1,21 +1,24 @@
-"""The waiting work of one model, and which of it runs next: one task, or one batch of several tasks' offers."""
+"""The tasks of one model that have a turn at the device, and which runs next: one, or a batch of their offers."""
 
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from worldsvc.clock import Clock, Moment
-from worldsvc.slices import Blocked, Offer, Pause, Slices
+from worldsvc.slices import Offer, Pause, Slices, Turn, Waiting
 from worldsvc.timing import Timing
 from worldsvc.worker.memory.failures import clear_frames
 
 log = logging.getLogger(__name__)
 
 Attempt = Callable[[], Slices[Any]]
+
+_BATCH_PATIENCE_S = 0.005
 
 
 @dataclass(eq=False)
@@ -27,13 +30,27 @@ class Task:
     timing: Timing = field(default_factory=Timing)
     before_slice: Callable[[], None] = lambda: None
     run_batch: Callable[[Attempt], Slices[Any]] = lambda attempt: attempt()  # For a batch that it leads.
-    pause: Pause = None  # What it last yielded.
-    started: bool = False
+    pause: Pause = Turn.TAKE  # What it last yielded. With None, it begins without a turn.
+    lane: str = ""
+    has_ended: bool = False
     batch_candidates: "set[Task] | None" = None  # The tasks that were waiting when it reached its offer.
 
+    def advance(self) -> None:
+        self.batch_candidates = None
+        try:
+            self.pause = next(self.work)
+        except StopIteration:
+            self.end()
+
+    def end(self) -> None:
+        """Drop every reference to its tensors."""
+        self.has_ended = True
+        self.pause = None
+        self.batch_candidates = None
+
     @property
-    def is_blocked(self) -> bool:
-        return isinstance(self.pause, Blocked)
+    def gives_up_turn(self) -> bool:
+        return self.has_ended or isinstance(self.pause, Waiting) or self.pause is Turn.GIVE_WAY
 
 
 class Lane:
@@ -51,42 +68,41 @@ class Lane:
         self._batch: Slices[None] | None = None
         self._members: list[Task] = []
 
-    def run_slice(self) -> tuple[Moment, Moment]:
-        """Returns its start and its end."""
+    def run_slice(self) -> tuple[Moment, Moment, list[Task]]:
+        """Returns its start, its end, and the tasks that have left the lane."""
         tasks = self._members or self._choose()
         start = self._clock.mark()
         for task in tasks:
             task.timing.begin_slice(self._clock, start)
         tasks[0].before_slice()
         if len(tasks) == 1:
-            self._advance(tasks[0])
+            tasks[0].advance()
         else:
             self._advance_batch(tasks)
         end = self._clock.mark()
         for task in tasks:
             task.timing.end_slice(end)
-        return start, end
+        leaving = [task for task in tasks if task.gives_up_turn]
+        for task in leaving:
+            self.tasks.remove(task)
+        return start, end, leaving
 
     def remove(self, task: Task) -> None:
-        """Drop every reference to its tensors. If it was in a batch, the other members start that call again."""
+        """If it was in a batch, the other members start that call again."""
         self.tasks.remove(task)
-        task.pause = None
-        task.batch_candidates = None
         if self._batch is not None and task in self._members:
             self._batch.close()
             self._end_batch()
-        self._unblock()
 
     def _choose(self) -> list[Task]:
         """One task, or the members of a new batch."""
-        runnable = self._runnable()
-        first = next(runnable)
+        first = self.tasks[0]
         offer = first.pause
         if not isinstance(offer, Offer):
             return [first]
         members = [first]
         first.batch_candidates = first.batch_candidates or set(self.tasks)
-        for other in runnable:
+        for other in itertools.islice(self.tasks, 1, self._max_batch):
             if other not in first.batch_candidates:
                 continue
             if not isinstance(other.pause, Offer):
@@ -95,44 +111,19 @@ class Lane:
                 members.append(other)
         return members
 
-    def _runnable(self) -> Iterator[Task]:
-        """Oldest first. An owner's tasks keep their order, and no task begins behind one that is blocked."""
-        oldest: dict[str, Task] = {}
-        for task in self.tasks:
-            oldest.setdefault(task.owner, task)
-            if len(oldest) == self._max_batch:
-                break
-        tasks = list(oldest.values())
-        ahead = list(itertools.takewhile(lambda task: not task.is_blocked, tasks))
-        started_behind = [task for task in tasks[len(ahead) :] if task.started and not task.is_blocked]
-        if ahead or started_behind:
-            return iter(ahead + started_behind)
-        self._unblock()  # What they wait for is in another lane, so they look again.
-        return iter(tasks)
-
-    def _unblock(self) -> None:
-        for task in self.tasks:
-            if task.is_blocked:
-                task.pause = None
-
-    def _advance(self, task: Task) -> None:
-        task.started = True
-        task.batch_candidates = None
-        try:
-            task.pause = next(task.work)
-        except StopIteration:
-            self.remove(task)
-
     def _advance_batch(self, members: list[Task]) -> None:
         if self._batch is None:
             self._batch = _run_together(members)
             self._members = members
         try:
-            next(self._batch)
+            pause = next(self._batch)
         except StopIteration:
             for task in members:
                 task.pause = None
             self._end_batch()
+            return
+        if isinstance(pause, Waiting):  # It ran out of memory, and sessions are moving out. A batch keeps its turn.
+            futures.wait([pause.future], _BATCH_PATIENCE_S)
 
     def _end_batch(self) -> None:
         self._batch = None

@@ -3,19 +3,28 @@
 import contextlib
 import math
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from worldsvc.clock import Clock, Moment
+from worldsvc.protocol.errors import ServiceError
+from worldsvc.slices import Turn, Waiting
 from worldsvc.worker.scheduling.lane import Lane, Task
 
 JOBS = ""  # The lane of one-shot jobs. No model has this name.
+NO_LANE = "\0"  # For a task that never takes a turn.
 JOB_SHARE = 0.15  # The seconds that jobs earn for each second of live work.
 LINGER_S = 0.005  # A client in lock-step asks again at once, and a job's slice begun now would make it wait.
 LIVE_SLICES_AHEAD = 3  # How many a GPU may have queued, where other work could want its turn.
 SHORT_SLICE_S = 0.01  # A job may queue a second slice on a GPU only while its slices are shorter than this.
 _JOB_SLICES_REMEMBERED = 16
+
+
+class CancelledError(ServiceError):
+    """It is raised inside a task whose session or job has ended. Code that gets over other errors must let it pass."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,9 @@ class Scheduler:
 
     Jobs get the time that live steps leave, and a small share even if they leave none. Time is measured on the device,
     so a GPU needs a `device_clock`. `models` is the number of models that take live steps.
+
+    A task is in its lane only while it has a turn. Without one it keeps books or waits for another thread, and its
+    slices are so short that they come before any lane's. An owner's tasks run one after another.
     """
 
     def __init__(
@@ -48,6 +60,9 @@ class Scheduler:
         self._max_batch = max_batch
         self._models = models
         self._lanes: dict[str, Lane] = {}
+        self._by_owner: dict[str, deque[Task]] = {}
+        self._ready: deque[Task] = deque()  # Tasks without a turn that can go on. Other threads append to it.
+        self.on_ready: Callable[[], None] = lambda: None  # Called by such a thread, to end the wait that `delay` gave.
         self._in_flight: deque[_Slice] = deque()
         self._job_credit = 0.0
         self._job_slice_seconds: deque[float] = deque(maxlen=_JOB_SLICES_REMEMBERED)
@@ -55,8 +70,14 @@ class Scheduler:
         self._live_until = -math.inf
 
     @property
+    def has_tasks(self) -> bool:
+        return bool(self._by_owner)
+
+    @property
     def live_tasks(self) -> int:
-        return sum(len(lane.tasks) for name, lane in self._lanes.copy().items() if name != JOBS)
+        """For another thread to read."""
+        tasks = [task for queue in self._by_owner.copy().values() for task in queue.copy()]
+        return sum(task.lane not in (JOBS, NO_LANE) for task in tasks)
 
     @property
     def slice_seconds(self) -> float:
@@ -65,21 +86,27 @@ class Scheduler:
         return 0 if started is None else self._clock.now() - started
 
     def add(self, lane: str, task: Task) -> None:
-        level = min((other.seconds for other in self._live().values()), default=0.0)
-        self._lanes.setdefault(lane, Lane(level, self._max_batch, self._clock)).tasks.append(task)
+        task.lane = lane
+        queue = self._by_owner.setdefault(task.owner, deque())
+        queue.append(task)
+        if len(queue) == 1:
+            self._place(task)
 
     def cancel(self, owner: str, reason: Exception) -> None:
         """Raise `reason` inside each of the owner's tasks."""
-        for name, lane in list(self._lanes.items()):
-            for task in [task for task in lane.tasks if task.owner == owner]:
-                lane.remove(task)
-                with contextlib.suppress(StopIteration):
-                    task.work.throw(reason)
-                task.work.close()  # The model may have caught `reason`, and gone on.
-            self._forget_if_empty(name)
+        for task in self._by_owner.pop(owner, ()):
+            if task.lane in self._lanes and task in self._lanes[task.lane].tasks:
+                self._lanes[task.lane].remove(task)
+                self._forget_if_empty(task.lane)
+            task.end()
+            with contextlib.suppress(StopIteration):
+                task.work.throw(reason)
+            task.work.close()  # The model may have caught `reason`, and gone on.
 
     def delay(self) -> float:
-        """How long to wait for new requests before the next slice. Infinite if there is no work."""
+        """How long to wait for new requests before the next slice. Infinite if no task can go on."""
+        if self._ready:
+            return 0
         if not self._lanes:
             return math.inf
         if self._live() or self._job_credit > 0:
@@ -87,12 +114,55 @@ class Scheduler:
         return max(self._live_until - self._clock.now(), 0)
 
     def run_slice(self) -> None:
+        self._slice_started = self._clock.now()
+        if self._ready:
+            self._run_without_turn(self._ready.popleft())
+        else:
+            self._run_in_a_lane()
+        self._slice_started = None
+
+    def _place(self, task: Task) -> None:
+        """Put a task that is in no lane where its last pause asks."""
+        if task.has_ended:
+            self._begin_next(task.owner)
+        elif isinstance(task.pause, Waiting):
+            task.pause.future.add_done_callback(partial(self._wake, weakref.ref(task)))
+        elif isinstance(task.pause, Turn):
+            level = min((other.seconds for other in self._live().values()), default=0.0)
+            self._lanes.setdefault(task.lane, Lane(level, self._max_batch, self._clock)).tasks.append(task)
+        else:
+            self._ready.append(task)
+
+    def _begin_next(self, owner: str) -> None:
+        queue = self._by_owner[owner]
+        queue.popleft()
+        if queue:
+            self._place(queue[0])
+        else:
+            del self._by_owner[owner]
+
+    def _wake(self, reference: weakref.ref[Task], future: object) -> None:
+        """The reference is weak because the task holds the future, and a cycle would keep tensors alive."""
+        if task := reference():
+            self._ready.append(task)
+            self.on_ready()
+
+    def _run_without_turn(self, task: Task) -> None:
+        if task.has_ended:  # It was cancelled.
+            return
+        task.timing.begin_slice(self._clock, self._clock.mark(), was_waiting=isinstance(task.pause, Waiting))
+        task.advance()
+        task.timing.end_slice(self._clock.mark())
+        self._place(task)
+
+    def _run_in_a_lane(self) -> None:
         live = self._live()
         is_job = JOBS in self._lanes and (not live or self._job_credit > 0)
         name = JOBS if is_job else min(live, key=lambda each: live[each].seconds)
         lane = self._lanes[name]
-        self._slice_started = self._clock.now()
-        start, end = lane.run_slice()
+        start, end, leaving = lane.run_slice()
+        for task in leaving:
+            self._place(task)
         self._forget_if_empty(name)
         launched = _Slice(
             lane, start, end, is_job, job_was_waiting=JOBS in self._lanes, jobs_had_credit=self._job_credit > 0
@@ -105,7 +175,6 @@ class Scheduler:
         if ahead is not None and len(self._in_flight) > ahead:
             self._clock.wait_for(self._in_flight[-1 - ahead].end)
         self._charge_finished()
-        self._slice_started = None
 
     def _max_slices_ahead(self, is_job: bool) -> int | None:
         """How many slices may be unfinished when the next is chosen. What a GPU has queued cannot be overtaken."""

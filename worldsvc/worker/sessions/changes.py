@@ -28,13 +28,15 @@ class ChangeRunner:
         self._device = torch.device(manager.device)
         self._reduce_on_device = reduce_on_device
 
-    def apply(self, session: WorkerSession, change: Change, timing: Timing) -> Slices[dict[str, Any] | None]:
-        """Returns a step's outputs. What a new step samples is put into `change`, for the journal."""
+    def apply(
+        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int = 0
+    ) -> Slices[dict[str, Any] | None]:
+        """Returns a step's outputs, unless others follow. What a new step samples is put into `change`."""
         state = session.state
         marks = state.get(MARKS, {})
         match change.op:
             case "step":
-                return (yield from self._step(session, change, timing))
+                return (yield from self._step(session, change, timing, steps_to_follow))
             case "open":
                 state.clear()
                 step = Step(session.key, self._manager, change.metadata.mode, timing)
@@ -48,18 +50,35 @@ class ChangeRunner:
                 state.replace(marks[change.mark] | {MARKS: marks})
         return None
 
-    def _step(self, session: WorkerSession, change: Change, timing: Timing) -> Slices[dict[str, Any]]:
+    def _step(
+        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int
+    ) -> Slices[dict[str, Any] | None]:
         replaying = change.sampled is not None
         sampled = thaw(change.sampled, self._device) if replaying else {}
-        step = Step(session.key, self._manager, change.metadata.mode, timing, sampled, replaying)
+        step = Step(session.key, self._manager, change.metadata.mode, timing, sampled, replaying, steps_to_follow)
         outputs = dict((yield from session.loaded.model.step(step, change.inputs)))
-        if "actions" in outputs and not np.isfinite(outputs["actions"]).all():  # No robot may be sent these.
-            raise ServiceError(Code.INTERNAL, "the model gave actions that are not finite; try another --dtype")
+        if steps_to_follow:
+            return None
         timing.enter("transfer")
-        if "frames" in outputs:
-            outputs["frames"] = as_payload(prepare_for_transport(outputs["frames"], self._reduce_on_device))
-        change.sampled = freeze(step.sampled)
+        video = outputs.get("frames")
+        if video is not None:
+            outputs["frames"] = as_payload(prepare_for_transport(video, self._reduce_on_device))
+        if not replaying:  # What has been answered must replay, whatever it holds.
+            tree, tensors = trees.flatten(step.sampled)
+            on_host = [tensor.cpu() for tensor in tensors]
+            # Frames are checked only in place of latents, because that is another pass over them and another wait.
+            _check_finite(outputs, on_host if tensors or video is None else [video.tensor])
+            change.sampled = freeze(tree, on_host)
         return outputs
+
+
+def _check_finite(outputs: dict[str, Any], sampled: list[torch.Tensor]) -> None:
+    """No robot may be sent such actions, and such latents would spoil the session's caches for good."""
+    for name in ("actions", "latents"):
+        if name in outputs and not np.isfinite(outputs[name]).all():
+            raise _adapter_fault(f"the model gave {name} that are not finite (try another --dtype)")
+    if not all(tensor.float().isfinite().all() for tensor in sampled if tensor.is_floating_point()):
+        raise _adapter_fault("the model gave latents that are not finite (try another --dtype)")
 
 
 def check_outputs(outputs: dict[str, Any]) -> None:

@@ -1,11 +1,12 @@
 """Making a change so that it happens wholly or not at all: reserve, run, journal, commit."""
 
-import logging
+from typing import Any
 
-from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.metadata import SessionMetadata
 from worldsvc.sdk.adapter import Model, Step
-from worldsvc.slices import Slices
+from worldsvc.slices import Slices, Turn
 from worldsvc.state import SessionStateManager, device_bytes
+from worldsvc.state.ledger import Holding
 from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Change, Snapshot
 from worldsvc.storage.sessions import SessionStore
@@ -13,11 +14,9 @@ from worldsvc.timing import Timing
 from worldsvc.worker.sessions.changes import ChangeRunner, check_outputs, check_state
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.restoring import Restorer
+from worldsvc.worker.sessions.room import Room
+from worldsvc.worker.sessions.snapshots import Snapshots
 from worldsvc.worker.sessions.tiers import Tiers
-
-log = logging.getLogger(__name__)
-
-_LONGEST_JOURNAL = 128  # Changes. After these a snapshot is written, even if the model has no compact form to offer.
 
 
 class Committer:
@@ -26,15 +25,19 @@ class Committer:
     def __init__(
         self,
         manager: SessionStateManager,
+        room: Room,
         tiers: Tiers,
         store: SessionStore,
+        snapshots: Snapshots,
         runner: ChangeRunner,
         restorer: Restorer,
         persists: bool,
     ) -> None:
         self._manager = manager
+        self._room = room
         self._tiers = tiers
         self._store = store
+        self._snapshots = snapshots
         self._runner = runner
         self._restorer = restorer
         self._persists = persists
@@ -42,82 +45,85 @@ class Committer:
     def commit(self, session: WorkerSession, change: Change, timing: Timing) -> Slices[None]:
         model = session.loaded.model
         mode = change.metadata.mode
-        peak_bytes = None
-        if change.op == "step" and model.drop_unused_state(Step(session.key, self._manager, mode)):
-            self._manager.commit(session.key)
-        if change.op in ("open", "step"):
+        runs_model = change.op in ("open", "step")
+        peak_bytes = session.peak_bytes
+        if change.op == "step":
+            yield from self._snapshots.require_room_in_journal(session)
+            if model.drop_unused_state(Step(session.key, self._manager, mode)):
+                self._manager.commit(session.key)
+        if runs_model:
             peak_bytes = model.session_bytes(mode, change.inputs)
             yield from self._reserve(session, peak_bytes, timing, keeps_marks=change.op == "step")
 
         with session.state.transaction():
-            outputs = yield from self._runner.apply(session, change, timing)
+            with timing.replayed():
+                outputs = yield from self._runner.apply(session, change, timing)
             timing.enter("persist")
             check_outputs(outputs or {})
             check_state(session.state)
-            holding = self._tiers.admit(session.key)
+            change.metadata = _counting_frames(change.metadata, session.metadata.frames, outputs or {})
+            holding = yield from self._room.admit(session.key)
             if self._persists:
-                self._journal(session, change)
+                yield from self._journal(session, change)
 
-        self._manager.commit(session.key, holding)
+        self._enter(session, holding, is_usual=change.op == "step")
         session.metadata = change.metadata
         session.peak_bytes = peak_bytes
+        session.needs_finalize = runs_model and _has_finalize(model)
         session.remember(change, outputs)
         if change.op != "step":
             self._tiers.lend_spare_room()
 
-    def finalize(self, session: WorkerSession) -> Slices[None]:
-        """After a change's reply, run the model's commit pass, and write a snapshot if the journal is long.
+    def finalize(self, session: WorkerSession, timing: Timing) -> Slices[None]:
+        """After a change's reply, run the model's commit pass, and start a snapshot if one is due.
 
         Either may fail. Then the next step does the pass, and the journal still has the change.
         """
-        model = session.loaded.model
-        if session.peak_bytes is not None and _has_finalize(model):
-            yield from self._reserve(session, session.peak_bytes, Timing(), keeps_marks=True)
+        if session.needs_finalize:
+            yield from self._reserve(session, session.peak_bytes, timing, keeps_marks=True)
             with session.state.transaction():
-                yield from model.finalize(Step(session.key, self._manager, session.metadata.mode))
+                with timing.replayed():
+                    yield from session.loaded.model.finalize(Step(session.key, self._manager, session.metadata.mode))
                 check_state(session.state)
-                self._manager.commit(session.key, self._tiers.admit(session.key))
-        self._shorten_journal(session)
+                self._enter(session, (yield from self._room.admit(session.key)), is_usual=True)
+        session.replay_seconds += timing.replayed_seconds()
+        self._snapshots.start_if_due(session)
 
     def _reserve(self, session: WorkerSession, peak_bytes: int, timing: Timing, keeps_marks: bool) -> Slices[None]:
-        """The new state takes the place of the old, so only the difference is reserved."""
+        """Afterwards the task has its turn."""
         key = session.key
         device = self._manager.device
-        while True:
-            own = self._manager.held_only_by(key, device)
-            marked = device_bytes(session.state.get(MARKS)).get(device, 0) if keeps_marks else 0
-            replaceable = max(own - marked, 0)
-            needed = max(peak_bytes - replaceable, 0)
-            try:
-                yield from self._tiers.reserve(key, needed)
-            except ServiceError as error:
-                # If the sessions that it shared tensors with have moved, it can replace more, and may fit after all.
-                can_replace_more = self._manager.held_only_by(key, device) > own
-                if error.code == Code.OVER_BUDGET and can_replace_more:
-                    continue
-                raise
-            if session.tier == "device":
-                return
-            yield from self._restorer.restore(session, timing)  # It was moved away while it waited for room.
 
-    def _journal(self, session: WorkerSession, change: Change) -> None:
+        def need() -> int:
+            """The new state takes the place of the old, so only the difference is reserved."""
+            marked = device_bytes(session.state.get(MARKS)).get(device, 0) if keeps_marks else 0
+            replaceable = max(self._manager.held_only_by(key, device) - marked, 0)
+            return peak_bytes - replaceable
+
+        yield from self._room.reserve(key, need)
+        while session.tier != "device":  # It was moved away while it waited for room.
+            yield from self._restorer.restore(session, timing)
+            yield from self._room.reserve(key, need)
+        yield from self._room.reserve_beside_flights(key, session.turnover_bytes)
+        yield Turn.TAKE
+
+    def _enter(self, session: WorkerSession, holding: Holding, is_usual: bool) -> None:
+        if is_usual:
+            session.turnover_bytes = max(session.turnover_bytes, self._manager.dropped(session.key, holding))
+        self._room.commit(session.key, holding)
+
+    def _journal(self, session: WorkerSession, change: Change) -> Slices[None]:
         if change.op == "open":  # Nothing from before it matters, so the file begins again.
             empty = Snapshot(metadata=change.metadata, fingerprint=session.loaded.fingerprint, start=change.inputs)
-            self._store.write(empty, [change])
+            yield from self._snapshots.rewrite(session.key, empty, [change])
+            session.replay_seconds = 0
         else:
             self._store.append(change)
 
-    def _shorten_journal(self, session: WorkerSession) -> None:
-        model = session.loaded.model
-        length = self._store.journal_length(session.key)
-        if length < model.journal_length or session.tier != "device":
-            return
-        compact = model.durable_form(session.state.items())
-        if compact is not None or length >= _LONGEST_JOURNAL:
-            try:
-                self._tiers.write_snapshot(session, compact)
-            except Exception as error:  # The change has been made, and the journal has it.
-                log.warning("session %r: %s", session.metadata.id, error)
+
+def _counting_frames(metadata: SessionMetadata, earlier: int, outputs: dict[str, Any]) -> SessionMetadata:
+    new = len(outputs["frames"]["data"]) if "frames" in outputs else 0
+    return metadata.model_copy(update={"frames": earlier + new})
 
 
 def _has_finalize(model: Model) -> bool:

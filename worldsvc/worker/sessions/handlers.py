@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,10 @@ from worldsvc.ipc.sessions import Imported, StepOutput
 from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.settings import Settings
-from worldsvc.slices import Slices
+from worldsvc.slices import Slices, Turn
 from worldsvc.state import SessionStateManager
 from worldsvc.state.copies import Copies
+from worldsvc.state.flights import AbandonedError
 from worldsvc.storage.journal import DamagedError
 from worldsvc.storage.records import Change, Snapshot, newest
 from worldsvc.storage.sessions import SessionStore
@@ -26,12 +26,15 @@ from worldsvc.timing import Timing
 from worldsvc.worker import devices
 from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.models.loading import LoadedModel
+from worldsvc.worker.sessions.background import Background
 from worldsvc.worker.sessions.changes import ChangeRunner
 from worldsvc.worker.sessions.committing import Committer
 from worldsvc.worker.sessions.copying import Copier
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession, model_of
 from worldsvc.worker.sessions.restoring import Restorer
-from worldsvc.worker.sessions.tiers import Tiers
+from worldsvc.worker.sessions.room import Room
+from worldsvc.worker.sessions.snapshots import Snapshots, Spawn
+from worldsvc.worker.sessions.tiers import Divide, Tiers
 
 log = logging.getLogger(__name__)
 
@@ -47,20 +50,31 @@ class SessionHandlers:
         settings: Settings,
         folder: Path,
         lender: Lender,
+        spawn: Spawn,
+        divide: Divide | None = None,
     ) -> None:
         persists = settings.persist
         # Without persistence the disk only takes what does not fit in memory, and that means nothing to the next run.
         shutil.rmtree(folder / "spilled", ignore_errors=True)
-        copies = Copies()
-        memory_budgets = {name: nbytes for name, nbytes in budgets.items() if name != "disk"}
-        self.manager = SessionStateManager(str(device), memory_budgets)
-        self.store = SessionStore(folder if persists else folder / "spilled", budgets["disk"], copies)
-        self.tiers = Tiers(self.manager, self.store, copies, lender, persists)
-        runner = ChangeRunner(self.manager, settings.device_reduction)
+        manager = SessionStateManager(str(device), {name: size for name, size in budgets.items() if name != "disk"})
+        store = SessionStore(folder if persists else folder / "spilled", budgets["disk"], syncs=persists)
+        names = Copies()
+        background = Background(manager)
+        snapshots = Snapshots(store, names, background, device, spawn)
+        tiers = Tiers(manager, store, names, background, snapshots, lender, persists, divide)
+        room = Room(manager, tiers, background, lender)
+        runner = ChangeRunner(manager, settings.device_reduction)
+        self.manager = manager
+        self.store = store
+        self.background = background
+        self.snapshots = snapshots
+        self.tiers = tiers
+        self.room = room
         self._models = models
-        self._restorer = Restorer(self.manager, self.tiers, self.store, runner, persists)
-        self._committer = Committer(self.manager, self.tiers, self.store, runner, self._restorer, persists)
-        self._copier = Copier(self.manager, self.tiers, self.store, self._restorer, persists)
+        self._is_strict = persists and settings.durability == "strict"
+        self._restorer = Restorer(manager, room, tiers, store, background, runner, persists)
+        self._committer = Committer(manager, room, tiers, store, snapshots, runner, self._restorer, persists)
+        self._copier = Copier(manager, room, tiers, store, background, snapshots, self._restorer, persists)
         for key, stored in self.store.scan():
             self._add_stored(key, stored)
 
@@ -70,11 +84,8 @@ class SessionHandlers:
         self.tiers.drop(metadata.key)
         loaded = self._models[metadata.model]
         self.manager.add(WorkerSession(key=metadata.key, metadata=metadata, loaded=loaded, tier="device"))
-        try:
+        with self._dropping_on_failure(metadata.key):
             yield from self._change(request, Change(metadata=request.after, op="open", inputs=request.inputs), timing)
-        except BaseException:
-            self.tiers.drop(metadata.key)
-            raise
         return Done()
 
     def reset(self, request: requests.ResetSession, timing: Timing) -> Slices[Done]:
@@ -98,52 +109,61 @@ class SessionHandlers:
         yield from self._change(request, Change(metadata=request.after, op="rewind", mark=request.mark), timing)
         return Done()
 
-    def finalize(self, metadata: SessionMetadata) -> Slices[None]:
+    def finalize(self, metadata: SessionMetadata, timing: Timing) -> Slices[None]:
         """It runs after the reply to each of the changes above."""
-        with self._operation(metadata):
-            yield from self._committer.finalize(self._find(metadata.key))
+        with self._operation(metadata) as session:
+            yield from self._committer.finalize(session, timing)
 
     def recall(self, request: requests.RecallStep, timing: Timing) -> Slices[StepOutput]:
-        with self._operation(request.session):
-            session = self._use(request.session.key)
-            self._undo_unanswered_change(session, request.session)
+        with self._operation(request.session) as session:
+            session.use()
+            yield from self._undo_unanswered_change(session, request.session)
             yield from self._restorer.restore(session, timing)
             return self._step_output(session, timing)
 
-    def fork(self, request: requests.ForkSession) -> Done:
-        with self._operation(request.session):
-            parent = self._use(request.session.key)
-            self._undo_unanswered_change(parent, request.session)
-            self._copier.fork(parent, request.child)
+    def fork(self, request: requests.ForkSession, timing: Timing) -> Slices[Done]:
+        with self._operation(request.session) as parent:
+            parent.use()
+            yield from self._undo_unanswered_change(parent, request.session)
+            with self._dropping_on_failure(request.child.key):
+                yield from self._copier.fork(parent, request.child)
+                yield from self._sync_if_strict(request.child.key)
         return Done()
 
-    def export(self, request: requests.ExportSession) -> Done:
-        with self._operation(request.session):
-            session = self._find(request.session.key)
-            self._undo_unanswered_change(session, request.session)
-            self._copier.export(session, Path(request.file))
+    def export(self, request: requests.ExportSession, timing: Timing) -> Slices[Done]:
+        with self._operation(request.session) as session:
+            yield from self._undo_unanswered_change(session, request.session)
+            yield from self._copier.export(session, Path(request.file))
         return Done()
 
     def import_(self, request: requests.ImportSession, timing: Timing) -> Slices[Imported]:
-        with self._operation(request.session):
+        key = request.session.key
+        with self._naming_damage(request.session), self._dropping_on_failure(key):
             session = yield from self._copier.import_(Path(request.file), request.session, self._models, timing)
+            self.room.release(key)
+            yield from self._sync_if_strict(key)
         return Imported(session.metadata)
 
-    def release(self, request: requests.ReleaseSession) -> Done:
+    def release(self, request: requests.ReleaseSession, timing: Timing) -> Slices[Done]:
         if session := self.manager.find(request.session.key, WorkerSession):
-            self.tiers.release(session)
+            yield from self.room.wait_for_move(session)
+            if session.tier != "disk" and not (yield from self.room.evict(session, to_host=False)):
+                raise ServiceError(Code.STORAGE, f"session {session.metadata.id!r} cannot be stored, so it cannot move")
         return Done()
 
-    def adopt(self, request: requests.AdoptSession) -> Done:
+    def adopt(self, request: requests.AdoptSession, timing: Timing) -> Slices[Done]:
         key = request.session.key
-        with self._operation(request.session):
-            self.tiers.drop(key)
-            self._add_stored(key, self.store.take_over(key, Path(request.source)))
+        self.tiers.drop(key)
+        with self._naming_damage(request.session), self.snapshots.drafting(key) as draft:
+            self._add_stored(
+                key, (yield from self.background.run(self.store.finish_by_taking, draft, Path(request.source)))
+            )
         return Done()
 
-    def close(self, request: requests.CloseSession) -> Done:
+    def close(self, request: requests.CloseSession) -> Slices[Done]:
+        """The session is gone when this returns. Its files are gone when the result has run."""
         self.tiers.drop(request.key)
-        return Done()
+        return self._delete_files()
 
     def disconnect(self, request: requests.Disconnect) -> Done:
         if session := self.manager.find(request.key, WorkerSession):
@@ -151,45 +171,78 @@ class SessionHandlers:
         return Done()
 
     def _change(self, request: requests.ChangeRequest[Any], change: Change, timing: Timing) -> Slices[WorkerSession]:
-        with self._operation(request.session):
-            session = self._use(request.session.key)
+        with self._operation(request.session) as session:
+            session.use()
             if session.metadata.change == request.after.change:  # A worker applied it, and died before it could answer.
                 if change.op == "step":  # Only a step's reply needs the state.
                     yield from self._restorer.restore(session, timing)
-                return session
-            self._undo_unanswered_change(session, request.session)
-            yield from self._restorer.restore(session, timing)
-            if change.op == "open" and not change.inputs:
-                change.inputs = session.start_inputs
-            yield from self._committer.commit(session, change, timing)
+            else:
+                yield from self._undo_unanswered_change(session, request.session)
+                if session.tier == "device":  # It reserves nothing while it queues. Others start to come back at once.
+                    yield Turn.TAKE
+                yield from self._restorer.restore(session, timing)
+                if change.op == "open" and not change.inputs:
+                    change.inputs = session.start_inputs
+                yield from self._committer.commit(session, change, timing)
+            yield from self._sync_if_strict(session.key)
             return session
 
-    def _undo_unanswered_change(self, session: WorkerSession, expected: SessionMetadata) -> None:
-        """If a worker journalled a change and died, and the client was told that it had failed, it must not count."""
+    def _undo_unanswered_change(self, session: WorkerSession, expected: SessionMetadata) -> Slices[None]:
+        """If a change was journalled, and the client was told that it had failed, it must not count."""
         if session.metadata.change == expected.change:
             return
-        snapshot, changes = self.store.read(session.key)
+        yield from self.room.wait_for_move(session)
+        self.tiers.unload(session)
+        snapshot, changes = yield from self.background.run(self.store.read, session.key)
         earlier = changes[:-1]
         metadata = newest(snapshot, earlier).metadata
         if not changes or metadata.change != expected.change:
-            raise DamagedError("its file is ahead of what its client was told")
-        self.store.write(snapshot, earlier)
-        self.tiers.unload(session)
+            raise DamagedError("its file does not end where its client does")
+        yield from self.snapshots.rewrite(session.key, snapshot, earlier)
         session.metadata = metadata
+
+    def _sync_if_strict(self, key: str) -> Slices[None]:
+        if self._is_strict:
+            yield from self.background.run(self.store.sync, key)
+
+    def _delete_files(self) -> Slices[Done]:
+        yield from self.background.run(self.store.tidy)
+        return Done()
 
     def _step_output(self, session: WorkerSession, timing: Timing) -> StepOutput:
         measurements = Measurements(**timing.report(), peak_bytes=devices.peak(self.tiers.device))
         return StepOutput(session.last_outputs or {}, measurements)
 
     @contextlib.contextmanager
-    def _operation(self, metadata: SessionMetadata) -> Iterator[None]:
-        """Ends the session's reservation afterwards, and names the session if its file is damaged."""
+    def _operation(self, metadata: SessionMetadata) -> Iterator[WorkerSession]:
+        """Ends the session's reservation afterwards."""
+        with self._naming_damage(metadata):
+            session = self._find(metadata.key)
+            session.is_busy = True
+            try:
+                yield session
+            finally:
+                session.is_busy = False
+                self.room.release(metadata.key)
+
+    @contextlib.contextmanager
+    def _naming_damage(self, metadata: SessionMetadata) -> Iterator[None]:
         try:
             yield
         except DamagedError as error:
             raise ServiceError(error.code, f"session {brief(metadata.id)} cannot be restored: {error}") from error
-        finally:
-            self.manager.end_reservation(metadata.key)
+        except AbandonedError as error:
+            raise ServiceError(Code.UNKNOWN_SESSION, "the new session was closed before it was whole") from error
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, key: str) -> Iterator[None]:
+        """For a session that is being made."""
+        try:
+            yield
+        except BaseException:
+            self.tiers.drop(key)
+            self.background.awaited.submit(self.store.tidy)
+            raise
 
     def _find(self, key: str) -> WorkerSession:
         if session := self.manager.find(key, WorkerSession):
@@ -197,13 +250,6 @@ class SessionHandlers:
         if unusable := self.manager.find(key, UnusableSession):
             raise ServiceError(unusable.error.code, unusable.error.message)
         raise DamagedError("its file is gone")
-
-    def _use(self, key: str) -> WorkerSession:
-        """A client is using it, so it is the last to be moved out."""
-        session = self._find(key)
-        session.connected = True
-        session.used_at = time.monotonic()
-        return session
 
     def _add_stored(self, key: str, stored: tuple[Snapshot, list[Change]] | DamagedError) -> None:
         if isinstance(stored, DamagedError):

@@ -1,6 +1,7 @@
 """What a worker knows of each of its sessions."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +10,14 @@ from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.state.manager import SessionRecord
 from worldsvc.storage.records import Change, Snapshot
 from worldsvc.worker.models.loading import LoadedModel
+
+_LIVE_FOR_S = 30
+
+
+def _ended() -> Future[None]:
+    future: Future[None] = Future()
+    future.set_result(None)
+    return future
 
 
 @dataclass(eq=False, kw_only=True)
@@ -20,10 +29,25 @@ class WorkerSession(SessionRecord):
     tier: Literal["device", "host", "disk"]
     start_inputs: dict[str, Any] = field(default_factory=dict)  # A reset goes back to them.
     last_outputs: dict[str, Any] | None = None  # For a step that is asked for again.
-    peak_bytes: int | None = None  # The most that its last change may leave it with. None if the model had no part.
+    needs_finalize: bool = False
+    peak_bytes: int = 0  # The most that its last step may leave it with.
+    turnover_bytes: int = 0  # The most that a step, or the pass after it, has let go of.
     forked: bool = False  # It has been a fork's parent or child, so it may share tensors.
     connected: bool = False
-    used_at: float = field(default_factory=time.monotonic)
+    used_at: float = field(default_factory=time.monotonic)  # When its last request began.
+    is_busy: bool = False  # That request has yet to end.
+    is_moving: bool = False  # Another task is moving it out.
+
+    replay_seconds: float = 0  # About how long its journal would take to replay.
+    snapshot_ended: Future[None] = field(default_factory=_ended)  # Of the last snapshot that nothing waited for.
+    snapshot_problem: str = ""  # Why the last one failed, if it did.
+    snapshot_delay: float = 0
+    retry_snapshot_at: float = 0
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a client is using it now."""
+        return self.is_busy or (self.connected and time.monotonic() - self.used_at < _LIVE_FOR_S)
 
     @property
     def kept_nbytes(self) -> int:
@@ -32,12 +56,34 @@ class WorkerSession(SessionRecord):
         arrays = [value.get("data") if isinstance(value, dict) else value for value in values]
         return sum(getattr(array, "nbytes", 0) for array in arrays)
 
+    def use(self) -> None:
+        """A client is using it, so it is the last to be moved out."""
+        self.connected = True
+        self.used_at = time.monotonic()
+
     def remember(self, change: Change, outputs: dict[str, Any] | None) -> None:
         """Keep what a change leaves besides the state."""
         if change.op not in ("note", "mark"):
             self.last_outputs = outputs
         if change.op == "open":
             self.start_inputs = change.inputs
+
+    def fork(self, metadata: SessionMetadata) -> "WorkerSession":
+        """The record of its child, with no state yet."""
+        self.forked = True
+        return WorkerSession(
+            key=metadata.key,
+            metadata=metadata,
+            loaded=self.loaded,
+            tier=self.tier,
+            start_inputs=self.start_inputs,
+            last_outputs=self.last_outputs,
+            peak_bytes=self.peak_bytes,
+            turnover_bytes=self.turnover_bytes,
+            replay_seconds=self.replay_seconds,
+            forked=True,
+            connected=True,
+        )
 
     def snapshot(self, tree: Any) -> Snapshot:
         return Snapshot(

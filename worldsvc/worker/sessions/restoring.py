@@ -1,67 +1,104 @@
 """Bringing a session back onto the device, from the host or from its journal."""
 
-from typing import Any
-
-from worldsvc.slices import Slices
-from worldsvc.state import SessionStateManager, trees
+from worldsvc.slices import Slices, Turn
+from worldsvc.state import SessionStateManager
 from worldsvc.storage.records import Change, Snapshot
-from worldsvc.storage.sessions import SessionStore
+from worldsvc.storage.sessions import History, SessionStore
 from worldsvc.timing import Timing
+from worldsvc.worker.sessions.background import Background
 from worldsvc.worker.sessions.changes import ChangeRunner
 from worldsvc.worker.sessions.records import WorkerSession
+from worldsvc.worker.sessions.room import Room
 from worldsvc.worker.sessions.tiers import Tiers
 
 
 class Restorer:
     def __init__(
-        self, manager: SessionStateManager, tiers: Tiers, store: SessionStore, runner: ChangeRunner, persists: bool
+        self,
+        manager: SessionStateManager,
+        room: Room,
+        tiers: Tiers,
+        store: SessionStore,
+        background: Background,
+        runner: ChangeRunner,
+        persists: bool,
     ) -> None:
         self._manager = manager
+        self._room = room
         self._tiers = tiers
         self._store = store
+        self._background = background
         self._runner = runner
         self._persists = persists
 
     def restore(self, session: WorkerSession, timing: Timing) -> Slices[None]:
-        """Afterwards it is on the device, with a reservation that keeps it there."""
+        """Afterwards it is on the device, with a reservation that keeps it there. Only a replay takes turns."""
         key = session.key
+        yield from self._room.wait_for_move(session)
         if session.tier == "device":
             self._manager.reserve(key, 0)
             return
         timing.enter("restore")
-        stored = self._store.read(key) if session.tier == "disk" else None
-        needed = self._manager.held_by(key, "cpu") if stored is None else _bytes_to_replay(session, *stored)
-        yield from self._tiers.reserve(key, needed)
+        history = yield from self._reserve(session)
         try:
             with session.state.transaction():
-                if session.tier == "host":
-                    self._tiers.unpark(session)
-                else:  # It may have gone on from the host to the disk while it waited for room.
-                    snapshot, changes = stored or self._store.read(key)
-                    yield from self._replay(session, snapshot, changes)
-                self._manager.commit(key, self._tiers.admit(key))
+                if history is None:
+                    session.state.replace((yield from self._tiers.unpark(session)))
+                else:
+                    yield from self._replay(session, *history, timing)
+                self._room.commit(key, (yield from self._room.admit(key)))
         except BaseException:
             if session.tier == "disk":
                 self._tiers.unload(session)
             raise
-        if not self._persists:
-            self._store.remove(key)
         session.tier = "device"
         self._tiers.moves["device"] += 1
+        if not self._persists and history is not None:
+            self._store.remove(key)
+            self._background.awaited.submit(self._store.tidy)
         timing.enter("prepare")
 
-    def _replay(self, session: WorkerSession, snapshot: Snapshot, changes: list[Change]) -> Slices[None]:
-        session.state.replace(self._load(snapshot))
+    def _reserve(self, session: WorkerSession) -> Slices[History | None]:
+        """Returns what the disk has, unless the session is on the host."""
+        if session.tier == "host":
+            yield from self._room.reserve(session.key, lambda: self._manager.held_by(session.key, "cpu"))
+        if session.tier == "host":  # It may have gone on to the disk while it waited for room.
+            return None
+        history = yield from self._background.run(self._store.read, session.key)
+        peak_bytes = _bytes_to_replay(session, *history)
+        yield from self._room.reserve(session.key, lambda: peak_bytes)
+        return history
+
+    def _replay(
+        self, session: WorkerSession, snapshot: Snapshot, changes: list[Change], timing: Timing
+    ) -> Slices[None]:
+        # Only the session may hold the snapshot's tensors, so that each is freed when a replayed step replaces it.
+        session.state.replace((yield from self._tiers.load(session.key, snapshot)))
         session.start_inputs = snapshot.start
         session.last_outputs = snapshot.reply
-        for change in changes:
-            outputs = yield from self._runner.apply(session, change, Timing())
-            session.remember(change, outputs)
+        with timing.replayed():
+            for change, steps_to_follow in _needed(changes):
+                yield Turn.GIVE_WAY  # So a live step waits for one change, and not for the whole journal.
+                outputs = yield from self._runner.apply(session, change, Timing(), steps_to_follow)
+                session.remember(change, outputs)
+        session.replay_seconds = 0  # The operation's own timing has the replay, and is added when it ends.
 
-    def _load(self, snapshot: Snapshot) -> dict[str, Any]:
-        """Only the session may hold these tensors, so that each is freed when a replayed step replaces it."""
-        tensors = [self._store.load(blob, self._tiers.device) for blob in snapshot.blobs]
-        return trees.unflatten(snapshot.tree, tensors) or {}
+
+def _needed(changes: list[Change]) -> list[tuple[Change, int]]:
+    """The changes that leave a trace, each with how many steps follow it before a mark or the end."""
+    needed = []
+    following = 0
+    is_undone = False
+    for change in reversed(changes):
+        if change.op == "step" and is_undone:
+            continue
+        needed.append((change, following))
+        if change.op == "step":
+            following += 1
+        elif change.op != "note":
+            following = 0
+            is_undone = change.op != "mark"
+    return needed[::-1]
 
 
 def _bytes_to_replay(session: WorkerSession, snapshot: Snapshot, changes: list[Change]) -> int:

@@ -1,121 +1,124 @@
-"""Keeping session state within its budgets, by moving idle sessions to the host and to disk."""
+"""Moving a session's state between the device, the host and the disk. Other threads copy the bytes."""
 
-import logging
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from worldsvc import allocator
-from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.slices import Blocked, Slices
-from worldsvc.state import SessionStateManager, trees
-from worldsvc.state.copies import Copies
-from worldsvc.state.ledger import Holding
+from worldsvc.slices import Slices
+from worldsvc.state import SessionStateManager, copies, trees
+from worldsvc.state.flights import AbandonedError, Flight
+from worldsvc.storage.records import Blob, Snapshot
 from worldsvc.storage.sessions import SessionStore
 from worldsvc.worker.memory.lending import Lender
+from worldsvc.worker.scheduling.scheduler import CancelledError
+from worldsvc.worker.sessions.background import Background
+from worldsvc.worker.sessions.flat_state import HOST, PARKED, FlatState, Home
 from worldsvc.worker.sessions.records import WorkerSession
+from worldsvc.worker.sessions.snapshots import Snapshots
+from worldsvc.worker.sessions.staging import Staging
 
-log = logging.getLogger(__name__)
+Divide = Callable[[Tensor, int], Tensor]  # Gives a team of ranks their parts of a tensor, and returns this rank's.
 
-HOST = torch.device("cpu")
 _WORTH_RETURNING_BYTES = 64 << 20  # Less stays with malloc, because the next step would only fault it in again.
-_PARKED = "parked"  # The only item of a session whose tier is the host.
-
-
-@dataclass(frozen=True)
-class _FlatState:
-    """State that has been taken apart. Each tensor is paired with whether it belongs on the device."""
-
-    tree: Any
-    tensors: list[tuple[Tensor, bool]]
-
-    @classmethod
-    def of(cls, items: dict[str, Any], device: torch.device) -> "_FlatState":
-        tree, tensors = trees.flatten(items)
-        return cls(tree, [(tensor, tensor.device == device) for tensor in tensors])
 
 
 class Tiers:
-    """The manager says how many bytes are free. This class decides which sessions move, and moves them."""
+    """The caller has reserved the room that a move needs. A move that fails, or is cancelled, changes nothing."""
 
     def __init__(
-        self, manager: SessionStateManager, store: SessionStore, copies: Copies, lender: Lender, persists: bool
+        self,
+        manager: SessionStateManager,
+        store: SessionStore,
+        names: copies.Copies,
+        background: Background,
+        snapshots: Snapshots,
+        lender: Lender,
+        persists: bool,
+        divide: Divide | None = None,
     ) -> None:
         self.device = torch.device(manager.device)
         self.moves: Counter[str] = Counter()  # By the tier that a session went to.
         self._manager = manager
         self._store = store
-        self._copies = copies
+        self._names = names
+        self._background = background
+        self._snapshots = snapshots
         self._lender = lender
         self._persists = persists
+        self._divide = divide
 
-    def reserve(self, key: str, needed: int) -> Slices[None]:
-        """Make room for `needed` more bytes on the device. If running operations are in the way, wait for them."""
-        manager = self._manager
-        manager.end_reservation(key)
-        while not self._make_room(manager.device, needed, spared={key}):
-            if not manager.has_reservations or needed > manager.budgets[manager.device]:
-                raise self._over_budget(manager.device, needed)
-            yield Blocked()
-        manager.reserve(key, needed)
-        self._lender.claim(manager.claimed(manager.device))
+    def park(self, session: WorkerSession) -> Slices[bool]:
+        """Move it to the host. Says whether that could be done."""
+        try:
+            flat = FlatState.of(session.state.items(), self.device)
+        except trees.UnstorableError:  # A journal from before such items were refused has put one there.
+            return False
+        names = [self._names.name(tensor) for tensor in flat.tensors]
+        tree = flat.tree
+        homes = flat.homes
+        found = self._find(dict.fromkeys(names, Home(on_device=False)))
+        flight = self._begin_flight(session.key, names, flat.tensors, found)
+        del flat  # It would keep the tensors on the device, even if the session were closed.
+        with self._background.ending(flight):
+            copied = yield from self._background.read(flight, _copy_to_host)
+        found |= {name: self._names.keep(name, tensor) for name, tensor in copied.items()}
+        on_host = [found[name] for name in names]
+        session.state.replace({PARKED: FlatState(tree, on_host, homes)})
+        self._manager.commit(session.key)
+        session.tier = "host"
+        self.lend_spare_room()
+        return True
 
-    def admit(self, key: str) -> Holding:
-        """Make room for what a session really holds now, whatever was reserved for it. Returns that, for `commit`."""
-        manager = self._manager
-        holding = manager.measure(key)
-        manager.reserve(key, 0)
-        host_last = sorted(manager.budgets, key=lambda device: device == "cpu")  # Clearing a GPU fills the host.
-        for device in host_last:
-            # Moving a session that shares tensors with this one changes the growth, so it is worked out again.
-            while (needed := manager.growth(key, holding)[device]) > max(manager.free(device), 0):
-                if not self._make_room(device, needed, spared={key}):
-                    raise self._over_budget(device, needed)
-            if device == manager.device:
-                self._lender.claim(manager.claimed(device) + needed)
-        return holding
+    def unpark(self, session: WorkerSession) -> Slices[dict[str, Any]]:
+        """The items of a session that is on the host, as they are on the device."""
+        parked: FlatState = session.state.get(PARKED)
+        names = [self._names.name(tensor) for tensor in parked.tensors]
+        homes = dict(zip(names, parked.homes, strict=True))
+        found = self._find(homes)
+        with self._background.ending(self._begin_flight(session.key, names, parked.tensors, found)) as flight:
+            found |= yield from self._settle((yield from self._background.run(self._upload, flight)), homes)
+        items: dict[str, Any] = trees.unflatten(parked.tree, [found[name] for name in names])
+        return items
 
-    def evict_all_idle(self, device: str, spared: set[str]) -> Slices[None]:
-        """Move every idle session off a device, one in each slice."""
-        for session in self._idle(spared):
-            # Other work runs between the slices, and may have closed it or begun to use it.
-            is_open = self._manager.find(session.key, WorkerSession) is session
-            if is_open and not self._manager.is_reserved(session.key) and self._manager.held_by(session.key, device):
-                self.evict(session, to_host=device != "cpu", spared=spared)
-                yield
+    def spill(self, session: WorkerSession) -> Slices[bool]:
+        """Move it to disk. Says whether that could be done.
 
-    def evict(self, session: WorkerSession, to_host: bool, spared: set[str]) -> None:
-        """If the host has no room it goes to disk, and if the disk has none it stays."""
-        if (to_host and self._park(session, spared)) or self._spill(session):
-            self.moves[session.tier] += 1
-            log.debug("session %r moved to the %s", session.metadata.id, session.tier)
+        A journal alone can bring a session back. A snapshot is often faster, and only a snapshot keeps tensors shared.
+        """
+        journal_suffices = self._persists and session.loaded.model.replays_cheaply and not session.forked
+        if not journal_suffices:
+            try:
+                yield from self._snapshots.write(session)
+            except (AbandonedError, CancelledError):
+                raise
+            except Exception as error:  # It must not fail the step of the session that needs the room.
+                self._snapshots.note_failure(session, error)
+                if not self._persists:
+                    return False
+        if self._manager.find(session.key, WorkerSession) is not session:
+            raise AbandonedError
+        self.unload(session)
+        return True
 
-    def unpark(self, session: WorkerSession) -> None:
-        """Bring its state back from the host."""
-        parked: _FlatState = session.state.get(_PARKED)
-        tensors = [
-            self._copies.move(tensor, self.device if on_device else HOST) for tensor, on_device in parked.tensors
-        ]
-        session.state.replace(trees.unflatten(parked.tree, tensors))
-
-    def release(self, session: WorkerSession) -> None:
-        """Leave a session on disk only, for another worker to adopt."""
-        if session.tier != "disk" and not self._spill(session):
-            raise ServiceError(Code.STORAGE, f"session {session.metadata.id!r} cannot be stored, so it cannot move")
-
-    def write_snapshot(self, session: WorkerSession, items: dict[str, Any] | None = None) -> None:
-        """Of `items`, or else of the whole state."""
-        if session.tier == "host":
-            flat: _FlatState = session.state.get(_PARKED)
-        else:
-            flat = _FlatState.of(session.state.items() if items is None else items, self.device)
-        self._store.write(session.snapshot(flat.tree), tensors=flat.tensors)
+    def load(self, key: str, snapshot: Snapshot) -> Slices[dict[str, Any]]:
+        """A snapshot's items. Tensors that another session has brought in are shared with it."""
+        homes = {blob.name: Home(blob.on_device, blob.team) for blob in snapshot.blobs}
+        found = self._find(homes)
+        missing = [blob for blob in snapshot.blobs if blob.name not in found]
+        with self._background.ending(self._background.begin_flight(key)) as flight:
+            found |= yield from self._settle(
+                (yield from self._background.run(self._read_blobs, flight, missing)), homes
+            )
+        return trees.unflatten(snapshot.tree, [found[blob.name] for blob in snapshot.blobs]) or {}
 
     def unload(self, session: WorkerSession) -> None:
         """Free all that it holds in memory. Only the disk has it afterwards."""
+        self._background.abandon(session.key)
+        self._store.abandon(session.key)
         self._manager.unload(session.key)
         session.tier = "disk"
         session.start_inputs = {}
@@ -124,12 +127,14 @@ class Tiers:
         self.return_freed_memory()
 
     def drop(self, key: str) -> None:
-        """Remove a session from every tier."""
+        """Remove a session from every tier. Its files are deleted by the store's next `tidy`."""
+        self._background.abandon(key)
         if session := self._manager.find(key, WorkerSession):
             self._manager.end_reservation(key)
             self.unload(session)
         self._manager.drop_session(key)
         self._store.remove(key)
+        self._background.announce_change()
 
     def lend_spare_room(self) -> None:
         """Call this when a session may have let go of device memory for good."""
@@ -141,60 +146,51 @@ class Tiers:
             allocator.release_freed_memory()
             self._manager.reset_peak("cpu")
 
-    def _idle(self, spared: set[str]) -> list[WorkerSession]:
-        """In the order in which they move: disconnected ones first, and then those idle longest."""
-        sessions = self._manager.records(WorkerSession)
-        idle = [each for each in sessions if each.key not in spared and not self._manager.is_reserved(each.key)]
-        return sorted(idle, key=lambda each: (each.connected, each.used_at))
+    def _find(self, homes: dict[str, Home]) -> dict[str, Tensor]:
+        """The tensors that are at their homes already, because another session shares them."""
+        found = {name: self._names.find(name, self._device_of(home)) for name, home in homes.items()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
 
-    def _make_room(self, device: str, needed: int, spared: set[str]) -> bool:
-        """Move sessions off a device until `needed` bytes are free. Says whether they are."""
-        if needed > self._manager.budgets[device]:
-            return False
-        if needed <= max(self._manager.free(device), 0):
-            return True
-        for session in self._idle(spared):
-            if self._manager.held_by(session.key, device):
-                self.evict(session, to_host=device != "cpu", spared=spared)
-            if needed <= self._manager.free(device):
-                return True
-        return False
+    def _begin_flight(self, key: str, names: list[str], tensors: list[Tensor], found: dict[str, Tensor]) -> Flight:
+        missing = {name: tensor for name, tensor in zip(names, tensors, strict=True) if name not in found}
+        return self._background.begin_flight(key, missing)
 
-    def _park(self, session: WorkerSession, spared: set[str]) -> bool:
-        """Move it to the host. Says whether that could be done."""
-        nbytes = self._manager.held_by(session.key, self._manager.device)
-        if not self._make_room("cpu", nbytes, spared | {session.key}):
-            return False
-        try:
-            flat = _FlatState.of(session.state.items(), self.device)
-        except trees.UnstorableError:  # A journal from before such items were refused has put one there.
-            return False
-        on_host = [(self._copies.move(tensor, HOST), on_device) for tensor, on_device in flat.tensors]
-        session.state.replace({_PARKED: _FlatState(flat.tree, on_host)})
-        del flat  # It holds the tensors on the device, whose room is about to be lent.
-        self._manager.commit(session.key)
-        session.tier = "host"
-        self.lend_spare_room()
-        return True
+    def _upload(self, flight: Flight) -> dict[str, Tensor]:
+        tensors = {name: torch.empty_like(flight.tensor(name), device=self.device) for name in flight.names()}
+        staging = Staging(self.device, flight.check)
+        for name, tensor in tensors.items():
+            staging.copy(flight.tensor(name), tensor)
+        return tensors
 
-    def _spill(self, session: WorkerSession) -> bool:
-        """Move it to disk. Says whether that could be done.
+    def _read_blobs(self, flight: Flight, blobs: list[Blob]) -> dict[str, Tensor]:
+        """Straight into their storages, so that they are never in memory twice."""
+        tensors = {blob.name: self._allocate(blob) for blob in blobs}
+        staging = Staging(self.device, flight.check)
+        for blob in blobs:
+            self._store.tensors.read_into(blob, staging.fill(tensors[blob.name]))
+        return tensors
 
-        A journal alone can bring a session back. A snapshot is often faster, and only a snapshot keeps tensors shared.
-        """
-        journal_suffices = self._persists and session.loaded.model.replays_cheaply and not session.forked
-        if not journal_suffices:
-            try:
-                self.write_snapshot(session)
-            except Exception as error:  # It must not fail the step of the session that needs the room.
-                log.warning("session %r: %s", session.metadata.id, error)
-                if not self._persists:
-                    return False
-        self.unload(session)
-        return True
+    def _allocate(self, blob: Blob) -> Tensor:
+        flat = torch.empty(blob.nbytes, dtype=torch.uint8, device=self._device_of(Home(blob.on_device)))
+        return copies.view_as(flat, blob.dtype, blob.shape)
 
-    def _over_budget(self, device: str, needed: int) -> ServiceError:
-        free = max(self._manager.free(device), 0)
-        budget = self._manager.budgets[device]
-        problem = f"the session needs {needed} more bytes on {device}, and {free} of {budget} are free"
-        return ServiceError(Code.OVER_BUDGET, f"{problem}; no other session can move (see --memory-budget)")
+    def _settle(self, arrived: dict[str, Tensor], homes: dict[str, Home]) -> Slices[dict[str, Tensor]]:
+        """Name new copies, and give the ranks of a group their parts again, one tensor in a slice."""
+        settled = {}
+        for name in list(arrived):
+            tensor = arrived.pop(name)
+            team = homes[name].team
+            if self._divide is not None and team is not None:
+                tensor = self._divide(tensor, team)
+                yield
+            settled[name] = self._names.keep(name, tensor)
+        return settled
+
+    def _device_of(self, home: Home) -> torch.device:
+        return self.device if home.on_device else HOST
+
+
+def _copy_to_host(staging: Staging, name: str, tensor: Tensor) -> Tensor:
+    copy = torch.empty_like(tensor, device=HOST)
+    staging.copy(tensor, copy)
+    return copy

@@ -1,0 +1,1 @@
+"""What storing, moving and recovering a large session does to a small one beside it."""

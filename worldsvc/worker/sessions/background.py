@@ -1,0 +1,95 @@
+"""The threads that copy, checksum, read and write beside the one that drives the device."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec
+
+import torch
+from torch import Tensor
+
+from worldsvc.slices import Slices, T, wait_for
+from worldsvc.state import SessionStateManager, copies
+from worldsvc.state.flights import Flight
+from worldsvc.worker.sessions.staging import Staging
+
+P = ParamSpec("P")
+Reader = Callable[[Staging, str, Tensor], T]  # It is given each tensor with its name.
+
+_AWAITED_THREADS = 16
+
+
+class Background:
+    """Its methods are for the thread that drives the device. The tasks that call them wait, and the device does not."""
+
+    def __init__(self, manager: SessionStateManager) -> None:
+        self._manager = manager
+        self._device = torch.device(manager.device)
+        self.awaited = ThreadPoolExecutor(_AWAITED_THREADS, "storage")
+        # Snapshots that no client waits for go one at a time. Small ones must not queue behind gigabytes.
+        self.large_snapshots = ThreadPoolExecutor(1, "large-snapshots")
+        self.small_snapshots = ThreadPoolExecutor(1, "small-snapshots")
+        self._change_lock = threading.Lock()
+        self._next_change: Future[None] = Future()
+
+    def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Slices[T]:
+        return wait_for(self.awaited.submit(work, *args, **kwargs))
+
+    def next_change(self) -> Future[None]:
+        """It is done when memory may have become free. Ask for it before looking, or a change could be missed."""
+        return self._next_change
+
+    def announce_change(self) -> None:
+        """Any thread may call this."""
+        with self._change_lock:
+            change = self._next_change
+            self._next_change = Future()
+        change.set_result(None)
+
+    def begin_flight(self, key: str, tensors: Mapping[str, Tensor] | None = None) -> Flight:
+        """The tensors count against the budget until they have been read, even if the session drops them."""
+        flight = Flight(key, tensors or {})
+        self._manager.flights.add(flight)
+        return flight
+
+    @contextlib.contextmanager
+    def ending(self, flight: Flight) -> Iterator[Flight]:
+        """If the block is left early, the thread stops at its next piece."""
+        try:
+            yield flight
+        finally:
+            self._end(flight)
+
+    def abandon(self, key: str) -> None:
+        """Stop all that is being copied for a session."""
+        for flight in [each for each in self._manager.flights if each.key == key]:
+            self._end(flight)
+
+    def read(self, flight: Flight, reader: Reader[T], pool: ThreadPoolExecutor | None = None) -> Slices[dict[str, T]]:
+        """Have another thread call `reader` with each of the flight's tensors, whole."""
+        pool = pool or self.awaited
+        names = flight.names()
+        divided = [name for name in names if copies.is_divided(flight.tensor(name))]
+        undivided = [name for name in names if name not in divided]
+        results = yield from wait_for(pool.submit(self._read_all, flight, undivided, reader))
+        for name in divided:  # Only this thread may talk to the other ranks. It gathers one tensor in a slice.
+            with self.ending(self.begin_flight(flight.key, {name: copies.whole(flight.tensor(name))})) as gathered:
+                results |= yield from wait_for(pool.submit(self._read_all, gathered, [name], reader))
+            flight.release(name)
+        flight.check()
+        return results
+
+    def _read_all(self, flight: Flight, names: list[str], reader: Reader[T]) -> dict[str, T]:
+        staging = Staging(self._device, flight.check)
+        results = {}
+        for name in names:
+            results[name] = reader(staging, name, flight.tensor(name))
+            flight.release(name)
+            self.announce_change()
+        return results
+
+    def _end(self, flight: Flight) -> None:
+        flight.abandon()
+        self._manager.flights.discard(flight)
+        self.announce_change()

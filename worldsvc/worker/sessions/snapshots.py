@@ -1,0 +1,192 @@
+"""Writing a session's snapshot while it goes on, and deciding when."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldsvc.protocol.errors import Code, ServiceError, brief
+from worldsvc.slices import Slices, wait_for
+from worldsvc.state import copies, trees
+from worldsvc.state.flights import AbandonedError, Flight
+from worldsvc.storage.records import Blob, Change, Snapshot
+from worldsvc.storage.sessions import Draft, SessionStore
+from worldsvc.worker.memory.failures import clear_frames
+from worldsvc.worker.sessions.background import Background
+from worldsvc.worker.sessions.flat_state import PARKED, FlatState, Home
+from worldsvc.worker.sessions.records import WorkerSession
+from worldsvc.worker.sessions.staging import Staging
+
+log = logging.getLogger(__name__)
+
+Spawn = Callable[[Slices[None], bool], None]  # Runs work as a task of its own. It is told whether the work is brief.
+
+_LONGEST_JOURNAL = 128  # Changes. After these a snapshot is written, even if the model has no compact form to offer.
+_FULL_JOURNAL = 4  # Times as long as that. Then steps need a snapshot first.
+_LONGEST_REPLAY_S = 2.0
+_BYTES_FOR_A_SECOND = 256 << 20  # A snapshot is worth writing once it saves a second of replay for so many bytes.
+_LARGE_BYTES = 64 << 20
+_FIRST_RETRY_S = 5.0
+_LAST_RETRY_S = 300.0
+
+
+@dataclass(frozen=True)
+class _Writing:
+    """A snapshot that has been begun. Only its flight holds tensors."""
+
+    session: WorkerSession
+    record: Snapshot  # Without its blobs.
+    homes: dict[str, Home]  # By each tensor's name, in the order that the record's tree has.
+    draft: Draft
+    flight: Flight
+    replay_seconds: float  # What it saves.
+    is_large: bool
+
+
+class Snapshots:
+    def __init__(
+        self, store: SessionStore, names: copies.Copies, background: Background, device: torch.device, spawn: Spawn
+    ) -> None:
+        self._store = store
+        self._names = names
+        self._background = background
+        self._device = device
+        self._spawn = spawn
+
+    def write(self, session: WorkerSession, items: dict[str, Any] | None = None) -> Slices[None]:
+        """Of `items`, or else of the whole state. It raises `AbandonedError` if the session is closed meanwhile."""
+        yield from self._finish(self._begin(session, items), self._background.awaited)
+
+    def start(self, session: WorkerSession, items: dict[str, Any] | None = None) -> None:
+        """As `write`, but nothing waits for it. If it fails, the journal still has every change."""
+        if not session.snapshot_ended.done() or session.is_moving or time.monotonic() < session.retry_snapshot_at:
+            return
+        try:
+            writing = self._begin(session, items)
+        except (ServiceError, trees.UnstorableError) as error:  # Nothing was written, so it may be tried at any step.
+            self.note_failure(session, error)
+            return
+        session.snapshot_ended = Future()
+        self._spawn(self._finish_unawaited(writing), not writing.is_large)
+
+    def start_if_due(self, session: WorkerSession) -> None:
+        """When the journal is long, or replaying it would take long."""
+        model = session.loaded.model
+        length = self._store.journal_length(session.key)
+        worth_seconds = max(_LONGEST_REPLAY_S, session.peak_bytes / _BYTES_FOR_A_SECOND)
+        is_due = length >= model.journal_length or session.replay_seconds >= worth_seconds
+        if not length or not is_due or session.tier != "device":
+            return
+        compact = model.durable_form(session.state.items())
+        if compact is not None or length >= _LONGEST_JOURNAL:
+            self.start(session, compact)
+
+    def require_room_in_journal(self, session: WorkerSession) -> Slices[None]:
+        """A session that outruns the disk waits for it. One that cannot be stored stops, and loses nothing."""
+        most = _FULL_JOURNAL * max(session.loaded.model.journal_length, _LONGEST_JOURNAL)
+        if self._store.journal_length(session.key) < most:
+            return
+        self.start(session)
+        yield from wait_for(session.snapshot_ended)
+        if self._store.journal_length(session.key) >= most and session.snapshot_problem:
+            problem = f"the journal is full at {most} changes, because {session.snapshot_problem}"
+            raise ServiceError(Code.STORAGE, f"{problem}; the session is as it was, and goes on once there is room")
+
+    def rewrite(self, key: str, snapshot: Snapshot, changes: list[Change]) -> Slices[None]:
+        """Give a session another history, whose tensors are stored already."""
+        self._background.abandon(key)
+        with self.drafting(key, {blob.name: blob.nbytes for blob in snapshot.blobs}) as draft:
+            yield from self._background.run(self._store.finish, draft, snapshot, changes)
+
+    @contextlib.contextmanager
+    def drafting(self, key: str, tensors: dict[str, int] | None = None) -> Iterator[Draft]:
+        """The block is to finish the draft."""
+        draft = self._store.begin(key, tensors)
+        with self._ending(draft):
+            yield draft
+
+    def note_failure(self, session: WorkerSession, error: Exception) -> None:
+        """It warns once, until a snapshot has succeeded."""
+        if not session.snapshot_problem:
+            log.warning("session %s has no new snapshot, so its journal grows: %s", brief(session.metadata.id), error)
+        session.snapshot_problem = str(error)
+        clear_frames(error)
+
+    @contextlib.contextmanager
+    def _ending(self, draft: Draft) -> Iterator[None]:
+        """Give the draft up unless it was finished, and delete the files that are left over either way."""
+        try:
+            yield
+        finally:
+            self._store.abandon(draft.key, only=draft)
+            if self._store.has_trash:
+                self._background.awaited.submit(self._store.tidy)
+
+    def _begin(self, session: WorkerSession, items: dict[str, Any] | None) -> _Writing:
+        if session.tier == "host":
+            flat: FlatState = session.state.get(PARKED)
+        else:
+            flat = FlatState.of(session.state.items() if items is None else items, self._device)
+        tensors = {self._names.name(tensor): tensor for tensor in flat.tensors}
+        draft = self._store.begin(session.key, {name: copies.whole_nbytes(each) for name, each in tensors.items()})
+        unwritten = {name: tensor for name, tensor in tensors.items() if not self._store.tensors.stored(name)}
+        return _Writing(
+            session=session,
+            record=session.snapshot(flat.tree),
+            homes=dict(zip(tensors, flat.homes, strict=True)),
+            draft=draft,
+            flight=self._background.begin_flight(session.key, unwritten),
+            replay_seconds=session.replay_seconds,
+            is_large=sum(map(copies.whole_nbytes, unwritten.values())) >= _LARGE_BYTES,
+        )
+
+    def _finish(self, writing: _Writing, pool: ThreadPoolExecutor) -> Slices[None]:
+        session = writing.session
+        with self._ending(writing.draft):
+            with self._background.ending(writing.flight):
+                yield from self._background.read(writing.flight, partial(self._write_tensor, writing), pool)
+            yield from wait_for(pool.submit(self._install, writing))
+        session.replay_seconds = max(session.replay_seconds - writing.replay_seconds, 0)
+        session.snapshot_problem = ""
+        session.snapshot_delay = 0
+
+    def _finish_unawaited(self, writing: _Writing) -> Slices[None]:
+        session = writing.session
+        pool = self._background.large_snapshots if writing.is_large else self._background.small_snapshots
+        try:
+            yield from self._finish(writing, pool)
+        except AbandonedError as error:
+            clear_frames(error)
+        except Exception as error:  # Bytes were written in vain, so it backs off.
+            session.snapshot_delay = min(max(2 * session.snapshot_delay, _FIRST_RETRY_S), _LAST_RETRY_S)
+            session.retry_snapshot_at = time.monotonic() + session.snapshot_delay
+            self.note_failure(session, error)
+        finally:
+            session.snapshot_ended.set_result(None)
+
+    def _write_tensor(self, writing: _Writing, staging: Staging, name: str, tensor: Tensor) -> None:
+        self._store.check(writing.draft)
+        home = writing.homes[name]
+        described = Blob(
+            name=name,
+            dtype=copies.dtype_name(tensor),
+            shape=list(tensor.shape),
+            nbytes=tensor.nbytes,
+            checksum=0,
+            on_device=home.on_device,
+            team=home.team,
+        )
+        self._store.tensors.write(described, staging.read(tensor))
+
+    def _install(self, writing: _Writing) -> None:
+        blobs = [self._store.tensors.stored(name) for name in writing.homes]
+        self._store.check(writing.draft)  # So none of them has been deleted.
+        self._store.finish(writing.draft, writing.record.model_copy(update={"blobs": blobs}))
+        self._store.tidy()
