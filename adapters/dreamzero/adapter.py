@@ -59,6 +59,7 @@ class DreamZeroAdapter(Adapter):
                 size=config.video_size[::-1],
                 frames=config.head.num_frames,
                 image="optional",
+                prescale="lanczos" if config.video_size == config.canvas_size else None,
                 fixed={"num_inference_steps": STEPS, "guidance_scale": GUIDANCE, "flow_shift": SHIFT},
             ),
             # RoboArena's conformance script refuses any further key.

@@ -63,7 +63,9 @@ class MatrixGameAdapter(Adapter):
         image = Field(kind="image", shape=picture, required=True, any_size=True, scaling="bilinear", about="the world")
         frames = Field(kind="frames", shape=picture, required=True)
         mode = Mode(start={"image": image}, inputs=self._controls(), outputs={"frames": frames})
-        offer = describing.video_offer(self._options, image="required", reads_prompt=False, sampling={"controls": ""})
+        offer = describing.video_offer(
+            self._options, image="required", prescale="bilinear", reads_prompt=False, sampling={"controls": ""}
+        )
         return Description(name=self._repository.name, family="matrix_game", modes={MODE: mode}, fps=25, video=offer)
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:

@@ -53,12 +53,14 @@ class SelfForcingAdapter(Adapter):
         mode = Mode(
             start={
                 "image": Field(kind="image", shape=picture, any_size=True, about="a still that the video goes on from"),
-                "frames": Field(kind="frames", shape=picture, any_size=True, about="video that it goes on from"),
+                "frames": Field(
+                    kind="frames", shape=picture, any_size=True, prescale=True, about="video that it goes on from"
+                ),
             },
             inputs={"prompt": Field(kind="text", about="what the video shows from now on")},
             outputs={"frames": Field(kind="frames", shape=picture, required=True)},
         )
-        offer = describing.video_offer(self._options, image="optional")
+        offer = describing.video_offer(self._options, image="optional", prescale="lanczos")
         return Description(name=self._repository.name, family="self_forcing", modes={MODE: mode}, fps=16, video=offer)
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:

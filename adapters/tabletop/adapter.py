@@ -45,7 +45,9 @@ _MODES = {
         outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE)},
     ),
 }
-_VIDEO = VideoOffer(size=(world.SIZE, world.SIZE), frames=61, image="optional", fixed={"num_inference_steps": 1})
+_VIDEO = VideoOffer(
+    size=(world.SIZE, world.SIZE), frames=61, image="optional", prescale="lanczos", fixed={"num_inference_steps": 1}
+)
 
 
 class TabletopAdapter(Adapter):

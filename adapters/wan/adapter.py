@@ -62,6 +62,7 @@ class WanAdapter(Adapter):
             frames=_FRAMES,
             frame_step=FRAMES_PER_LATENT,
             image=_IMAGE_OFFERS[config.image],
+            prescale="stretch" if config.clip is None else None,  # CLIP scales the original in a way of its own.
             sampling=sampling | {"flow_shift": config.shift},
             fixed=fixed,
         )

@@ -79,7 +79,7 @@ async def _render(
         files = [folder / f"{number}.{form}" for number in range(request.files)]
         with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
             task = bar.add_task("generating", total=1)
-            pictures = intake.decode_images(images, request)
+            pictures = intake.decode_images(images, request, worker.info.models[0])
             rendering = Rendering("generate", request, pictures, lambda share: bar.update(task, completed=share))
             record = await rendering.run(worker, files)
     finally:

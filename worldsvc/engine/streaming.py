@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from worldsvc.engine import actions
+from worldsvc.engine.conditions import Signal
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.session import Result, Session
 from worldsvc.protocol.errors import Code, ServiceError, as_service_error
@@ -38,6 +39,9 @@ class Stream:
         self._cameras = [name for name, field in session.mode.inputs.items() if field.kind == "frames"]
         self._waiting: deque[_Input] = deque()
         self._held: _Input | None = None
+        self._pushed = 0  # How many inputs it has been given.
+        self._used = 0  # How many of those it has stepped with or dropped.
+        self._progress = Signal()
         self._woken = asyncio.Event()  # By an input, or by a stop.
         self._stopping = asyncio.Event()
         self.token = token
@@ -47,6 +51,7 @@ class Stream:
 
     def push(self, number: int, values: dict[str, Any]) -> None:
         self._waiting.append(_Input(number, self._session.metadata.epoch, values))
+        self._pushed += 1
         max_waiting = _MERGED_INPUTS if self._cameras else 1
         while len(self._waiting) > max_waiting or not self._can_merge():
             dropped = self._waiting.popleft()
@@ -55,6 +60,11 @@ class Stream:
             if "prompt" in dropped.values and dropped.epoch == self._session.metadata.epoch:
                 self._waiting[0].values.setdefault("prompt", dropped.values["prompt"])  # Unlike controls, it stays.
         self._woken.set()
+
+    async def wait_until_used(self) -> None:
+        """Until it needs none of the inputs that have been pushed so far."""
+        pushed = self._pushed
+        await self._progress.until(lambda: self._used >= pushed)
 
     async def stop(self) -> None:
         """The step in progress is finished first."""
@@ -87,11 +97,18 @@ class Stream:
         finally:
             self._session.stream = None
             self._session.listeners.discard(self._notice_end)
+            self._mark_used(self._pushed)
+
+    def _mark_used(self, count: int) -> None:
+        self._used = count
+        self._progress.announce()
 
     async def _step(self) -> Result | None:
         async with self._session.turn:
+            pushed = self._pushed
             taken = self._take()
             if taken is None:
+                self._mark_used(pushed)
                 return None
             prompt = taken.values.get("prompt")
             try:
@@ -100,6 +117,8 @@ class Stream:
                 if self._session.ended is None:
                     self._session.announce(as_service_error(error))
                 return None
+            finally:
+                self._mark_used(pushed)
 
     def _take(self) -> _Input | None:
         """Inputs from before a reset belong to another episode."""
@@ -137,5 +156,6 @@ class Stream:
         """Each camera's frames in order, and the newest of everything else."""
         values = {name: value for each in fresh for name, value in each.values.items()}
         for camera in values.keys() & self._cameras:
-            values[camera] = np.concatenate([each.values[camera] for each in fresh if camera in each.values])
+            clips = [each.values[camera] for each in fresh if camera in each.values]
+            values[camera] = np.concatenate(clips) if len(clips) > 1 else clips[0]
         return _Input(fresh[-1].number, fresh[-1].epoch, values)

@@ -32,6 +32,8 @@ class VideoOffer(Offer, frozen=True):
     frame_step: int = 1  # It makes 1 + n * frame_step frames.
     image: Literal["required", "optional", "unsupported"]
     reads_prompt: bool = True
+    # How the server scales a start image that has more pixels than the video. None gives it to the model as it is.
+    prescale: Literal["lanczos", "bilinear", "stretch"] | None = None
 
 
 class VideoParameters(PictureParameters):

@@ -1,13 +1,13 @@
 """Checking a client's inputs against a model's description, before any session sees them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worldsvc.media.frames import MAX_FRAMES_A_STEP, as_frames
-from worldsvc.media.images import fit
+from worldsvc.media.frames import MAX_FRAMES_A_STEP, as_frames, pixels_in_frames
+from worldsvc.media.images import Target, fit
 from worldsvc.protocol.arrays import as_array
 from worldsvc.protocol.controls import check_controls, key_row
 from worldsvc.protocol.description import Field
@@ -27,6 +27,13 @@ def validate(given: Mapping[str, Any], fields: Mapping[str, Field]) -> dict[str,
         elif field.required:
             raise bad_input(name, f"missing; expected {expectation(field)}")
     return clean
+
+
+def pixels_to_convert(given: Mapping[str, Any], fields: Mapping[str, Field]) -> Iterator[int]:
+    """About how many pixels `validate` has to decode, convert or scale, picture by picture. This decodes none."""
+    for name, field in fields.items():
+        if field.kind in ("frames", "image") and given.get(name) is not None:
+            yield from pixels_in_frames(given[name], _shrink_target(field))
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:
@@ -53,9 +60,16 @@ def _mismatch(value: object, field: Field) -> ValueError:
     return ValueError(f"expected {expectation(field)}; got {got}")
 
 
+def _shrink_target(field: Field) -> Target | None:
+    if not field.any_size or not (field.kind == "image" or field.prescale):
+        return None
+    height, width = field.shape[:2]
+    return Target(height, width, field.scaling)
+
+
 def _frames(value: Any, field: Field) -> NDArray[np.uint8]:
     try:
-        return as_frames(value, None if field.any_size else field.shape[:2])
+        return as_frames(value, None if field.any_size else field.shape[:2], _shrink_target(field))
     except ValueError as error:
         raise ValueError(f"expected {expectation(field)}; {error}") from error
 
@@ -63,9 +77,9 @@ def _frames(value: Any, field: Field) -> NDArray[np.uint8]:
 def _image(value: Any, field: Field) -> NDArray[np.uint8]:
     frames = _frames(value, field)
     if len(frames) != 1:
-        raise _mismatch(frames, field)
+        raise ValueError(f"expected {expectation(field)}; got {len(frames)} frames")
     height, width = field.shape[:2]
-    return fit(frames[0], height, width, field.scaling)  # The session keeps it for resets, so it is scaled down now.
+    return fit(frames[0], height, width, field.scaling)  # A large one has been shrunk, and a small one grows here.
 
 
 def _array(value: Any, field: Field) -> NDArray[np.float64]:

@@ -1,9 +1,11 @@
 """Checking a one-shot request in full before it is queued."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+from collections.abc import Sequence
 
+from worldsvc.engine.image_threads import total_pixels
 from worldsvc.media.encoding import Frames
-from worldsvc.media.images import MAX_PIXELS, decode_image
+from worldsvc.media.images import MAX_PIXELS, Target, load_image, pixels_in_file, to_array
 from worldsvc.protocol import audio, images, videos
 from worldsvc.protocol.controls import read_script
 from worldsvc.protocol.description import Description
@@ -52,14 +54,22 @@ def prepare_audio(parameters: audio.AudioParameters, model: Description) -> audi
     return audio.resolve(parameters, model.name, model.audio)
 
 
-def decode_images(files: Iterable[bytes], request: JobRequest) -> list[Frames]:
-    return [decode_image(file, keep_alpha="layers" in request.sampling) for file in files]
+async def count_pixels(files: Sequence[bytes]) -> int:
+    """From their headers."""
+    return await asyncio.to_thread(total_pixels, map(pixels_in_file, files))
+
+
+def decode_images(files: Sequence[bytes], request: JobRequest, model: Description) -> list[Frames]:
+    """As the model is given them."""
+    target = None
+    if request.kind == "video" and model.video is not None and model.video.prescale is not None:
+        target = Target(request.height, request.width, model.video.prescale)
+    return [to_array(load_image(file, keep_alpha="layers" in request.sampling), target) for file in files]
 
 
 def _sizes(files: Sequence[bytes], field: str) -> list[tuple[int, int]]:
-    """Width first. They share the limit on pixels."""
+    """Width first. They share the limit on pixels. Each is decoded, so that a damaged one is refused now."""
     try:
-        shapes = [decode_image(file, MAX_PIXELS // len(files)).shape for file in files]
+        return [load_image(file, MAX_PIXELS // len(files)).size for file in files]
     except ValueError as error:
         raise bad_input(field, str(error)) from error
-    return [(shape[1], shape[0]) for shape in shapes]

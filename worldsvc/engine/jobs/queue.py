@@ -13,7 +13,8 @@ from pathlib import Path
 
 from worldsvc.engine.conditions import Signal
 from worldsvc.engine.engine import Engine
-from worldsvc.engine.jobs.intake import decode_images
+from worldsvc.engine.image_threads import run_on_image_thread
+from worldsvc.engine.jobs.intake import count_pixels, decode_images
 from worldsvc.engine.jobs.rendering import Rendering
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
 from worldsvc.engine.workers.replica import Replica
@@ -147,8 +148,9 @@ class JobQueue:
             self._finish(job, None)
 
     async def _render(self, job: Job, worker: WorkerProcess) -> None:
-        await self._engine.model(job.request.model)  # A restart may have brought other models.
-        images = await asyncio.to_thread(decode_images, map(Path.read_bytes, self.store.images(job)), job.request)
+        model = await self._engine.model(job.request.model)  # A restart may have brought other models.
+        files = await asyncio.to_thread(list, map(Path.read_bytes, self.store.images(job)))
+        images = await run_on_image_thread(partial(decode_images, files, job.request, model), await count_pixels(files))
         rendering = Rendering(job.id, job.request, images, partial(_set_progress, job))
         job.performance = await rendering.run(worker, self.store.results(job))
         self._engine.performance_log.add(job.performance)

@@ -1,6 +1,7 @@
 """The OpenAI Images API."""
 
 import base64
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.images import ImageParameters
 from worldsvc.protocol.parsing import parse_input
 from worldsvc.server.rest.input_images import pop_edit_images
-from worldsvc.server.rest.submitting import MEDIA_TYPES, submit, wait_for
+from worldsvc.server.rest.submitting import MEDIA_TYPES, prepare, submit, wait_for
 from worldsvc.server.rest.uploads import in_background, read_fields
 
 
@@ -58,7 +59,7 @@ async def _answer(request: Request, fields: dict[str, Any], images: list[bytes])
     jobs: JobQueue = request.app.state.jobs
     parameters = parse_input(ImageParameters, fields)
     model = await engine.model(parameters.model, _can_edit if images else _can_generate)
-    job_request = await in_background(prepare_images, parameters, model, images)
+    job_request = await prepare(request, partial(prepare_images, parameters, model, images), images)
     job = await submit(request, job_request, parameters.lora, images, transient=True)
     headers = await wait_for(request, job)
     files = jobs.store.results(job)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from starlette.requests import Request
@@ -10,11 +10,14 @@ from starlette.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.image_threads import run_on_image_thread
+from worldsvc.engine.jobs.intake import count_pixels
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.media.audio import FORMATS
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.protocol.jobs import JobRequest
 from worldsvc.protocol.loras import LoraChoice
+from worldsvc.slices import T
 from worldsvc.storage.jobs import Job
 
 MEDIA_TYPES = {
@@ -25,6 +28,15 @@ MEDIA_TYPES = {
     **{f".{form}": media_type for form, (*_, media_type) in FORMATS.items()},
 }
 _MAX_STEPS_IN_HEADER = 256
+
+
+async def prepare(request: Request, check: Callable[[], T], images: Sequence[bytes]) -> T:
+    """Run the checks of a request, which decode its `images`, on the thread for their size."""
+    disconnected = asyncio.ensure_future(request.receive())  # The body has been read, so only a hang-up can come.
+    try:
+        return await run_on_image_thread(check, await count_pixels(images), is_wanted=lambda: not disconnected.done())
+    finally:
+        disconnected.cancel()
 
 
 async def submit(

@@ -1,5 +1,6 @@
 """The OpenAI Videos API."""
 
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -14,8 +15,8 @@ from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.parsing import parse_input
 from worldsvc.protocol.videos import VideoParameters
 from worldsvc.server.rest.input_images import pop_start_image
-from worldsvc.server.rest.submitting import MEDIA_TYPES, OneTimeDownload, submit, wait_for
-from worldsvc.server.rest.uploads import in_background, read_fields
+from worldsvc.server.rest.submitting import MEDIA_TYPES, OneTimeDownload, prepare, submit, wait_for
+from worldsvc.server.rest.uploads import read_fields
 from worldsvc.storage.jobs import Job
 
 _POLL = {"openai-poll-after-ms": "250"}
@@ -136,7 +137,7 @@ async def _submit(request: Request, waits: bool) -> Job:
         raise bad_input("num_outputs_per_prompt", "this route answers with one video; use /v1/videos for several")
     images = [] if image is None else [image]
     model = await engine.model(parameters.model, lambda each: each.video)
-    job_request = await in_background(prepare_video, parameters, model, images, image_field)
+    job_request = await prepare(request, partial(prepare_video, parameters, model, images, image_field), images)
     return await submit(request, job_request, parameters.lora, images, transient=waits)
 
 

@@ -1,6 +1,5 @@
 """The robot sockets: OpenPI, RoboArena and DreamZero clients on `/`, and vLLM-Omni's on its own route."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from typing import Any
@@ -12,9 +11,9 @@ from worldsvc.engine.session import Result
 from worldsvc.protocol.codec import pack, unpack_map
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import ServiceError, as_service_error, bad_input, brief
+from worldsvc.server.sockets.inputs import validated
 from worldsvc.server.sockets.robot_sessions import MODE, RobotSessions, read_id
 from worldsvc.server.sockets.socket import Socket
-from worldsvc.server.validation import validate
 
 _RESET_DONE = "reset successful"
 
@@ -74,8 +73,8 @@ class RobotConnection(ABC):
         started = time.perf_counter()
         session_id = None if request.get("session_id") is None else read_id(request["session_id"])
         _check_sampling_params(request.get("sampling_params"), self._model)
-        inputs = await asyncio.to_thread(validate, request, self._model.modes[MODE].inputs)
-        result = await self._sessions.step(session_id, inputs)
+        async with validated(request, self._model.modes[MODE].inputs, self._socket, is_step=True) as inputs:
+            result = await self._sessions.step(session_id, inputs)
         infer_ms = 1000 * (time.perf_counter() - started)
         await self._socket.send(pack(self._reply(request, result, infer_ms)))
 

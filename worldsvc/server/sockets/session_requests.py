@@ -1,24 +1,26 @@
 """What each request of the session protocol does."""
 
-import asyncio
 import hashlib
 import secrets
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, assert_never
 from weakref import WeakSet
 
 from worldsvc.engine import actions
 from worldsvc.engine.engine import Engine
+from worldsvc.engine.image_threads import ClientGoneError
 from worldsvc.engine.session import Session
 from worldsvc.engine.streaming import Stream
 from worldsvc.metadata import SessionMetadata, session_key
 from worldsvc.protocol import messages
-from worldsvc.protocol.description import Field
+from worldsvc.protocol.description import Mode
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.server.sockets.chunks import Subscription, chunk_message
+from worldsvc.server.sockets.inputs import Inputs, validated
 from worldsvc.server.sockets.socket import Socket
-from worldsvc.server.validation import refuse_unknown, validate
+from worldsvc.server.validation import refuse_unknown
 
 
 class SessionRequests:
@@ -31,36 +33,50 @@ class SessionRequests:
         self._used: WeakSet[Session] = WeakSet()  # Others may close them.
         self._streams: dict[str, Stream] = {}
         self._subscriptions: dict[str, Subscription] = {}
+        self._skipped: set[str] = set()  # Sessions with a request that was skipped, because the client had gone.
 
     def is_streaming(self, session_id: str) -> bool:
         session = self._engine.registry.sessions.get(session_key(self._owner, session_id))
         return session is not None and session.stream is not None
 
     async def handle(self, request: messages.AnyRequest) -> dict[str, Any] | None:
-        engine = self._engine
         if isinstance(request, messages.Open):
             opened = await self._made_by(request.token) or await self._open(request)
             return status(self._use(opened))
+        # The client may send its requests again, and then they must take effect in their order.
+        if request.session in self._skipped and not isinstance(request, messages.Close):
+            raise ClientGoneError
+        try:
+            return await self._handle_for_session(request)
+        except ClientGoneError:
+            self._skipped.add(request.session)
+            raise
+
+    async def disconnect(self) -> None:
+        for session_id in list(self._subscriptions):
+            await self._stop(session_id)
+        for session in list(self._used):
+            self._engine.leave(session, self)
+
+    async def _handle_for_session(self, request: messages.AnyRequest) -> dict[str, Any] | None:
+        assert not isinstance(request, messages.Open)
+        engine = self._engine
         if isinstance(request, messages.Close) and await engine.dismiss(session_key(self._owner, request.session)):
             return {"type": "closed"}
         session = self._use(engine.registry.find(self._owner, request.session))
         match request:
             case messages.Step():
-                inputs = await _checked(request.inputs, session.mode.inputs, session.mode.ignored)
-                prompt = inputs.get("prompt", request.prompt)
-                result = await actions.step(engine, session, inputs, prompt, request.step, request.token)
+                async with self._step_inputs(request.inputs, session.mode) as inputs:
+                    prompt = inputs.get("prompt", request.prompt)
+                    result = await actions.step(engine, session, inputs, prompt, request.step, request.token)
                 return await chunk_message(session, result, request.format)
             case messages.Input():
-                inputs = await _checked(request.inputs, session.mode.inputs, session.mode.ignored)
-                if not isinstance(session.stream, Stream):
-                    raise ServiceError(Code.NOT_STREAMING, "the session is not streaming; send `stream` first")
-                session.stream.push(request.input, inputs)
+                await self._push(session, request)
                 return None
             case messages.SetPrompt():
                 await actions.set_prompt(engine, session, request.prompt, request.token)
             case messages.Reset():
-                start = await _checked(request.inputs, session.mode.start) if request.inputs else {}
-                await actions.reset(engine, session, start, request.seed, request.prompt, request.token)
+                await self._reset(session, request)
             case messages.Fork():
                 child = await self._made_by(request.token) or await engine.fork(session, _new_id(request.token))
                 return status(self._use(child))
@@ -84,11 +100,28 @@ class SessionRequests:
                 assert_never(request)
         return status(session)
 
-    async def disconnect(self) -> None:
-        for session_id in list(self._subscriptions):
-            await self._stop(session_id)
-        for session in list(self._used):
-            self._engine.leave(session, self)
+    def _step_inputs(self, given: Mapping[str, Any], mode: Mode) -> AbstractAsyncContextManager[Inputs]:
+        refuse_unknown(given, [*mode.inputs, *mode.ignored])
+        return validated(given, mode.inputs, self._socket, is_step=True)
+
+    def _start_inputs(self, given: Mapping[str, Any], mode: Mode) -> AbstractAsyncContextManager[Inputs]:
+        refuse_unknown(given, list(mode.start))
+        return validated(given, mode.start, self._socket, is_step=False)
+
+    async def _push(self, session: Session, request: messages.Input) -> None:
+        async with self._step_inputs(request.inputs, session.mode) as inputs:
+            stream = session.stream
+            if not isinstance(stream, Stream):
+                raise ServiceError(Code.NOT_STREAMING, "the session is not streaming; send `stream` first")
+            stream.push(request.input, inputs)
+            if inputs.has_large_frames:
+                await stream.wait_until_used()
+
+    async def _reset(self, session: Session, request: messages.Reset) -> None:
+        # Without inputs, it goes back to those that the session was opened with.
+        checked = self._start_inputs(request.inputs, session.mode) if request.inputs else nullcontext(Inputs())
+        async with checked as start:
+            await actions.reset(self._engine, session, start, request.seed, request.prompt, request.token)
 
     def _use(self, session: Session) -> Session:
         self._used.add(session)
@@ -110,18 +143,18 @@ class SessionRequests:
         if mode not in model.modes:
             problem = f"{model.name} has no mode {brief(mode)}; its modes are {', '.join(model.modes) or 'none'}"
             raise ServiceError(Code.UNKNOWN_MODE, problem, "mode")
-        inputs = await _checked(request.inputs, model.modes[mode].start)
-        metadata = SessionMetadata(
-            id=_new_id(request.token),
-            owner=self._owner,
-            model=model.name,
-            mode=mode,
-            created_at=time.time(),
-            prompt=request.prompt,
-            seed=request.seed,
-        )
-        # The same request may have come on another connection while this one was validated.
-        return await self._made_by(request.token) or await self._engine.open(metadata, model, inputs)
+        async with self._start_inputs(request.inputs, model.modes[mode]) as inputs:
+            metadata = SessionMetadata(
+                id=_new_id(request.token),
+                owner=self._owner,
+                model=model.name,
+                mode=mode,
+                created_at=time.time(),
+                prompt=request.prompt,
+                seed=request.seed,
+            )
+            # The same request may have come on another connection while this one was validated.
+            return await self._made_by(request.token) or await self._engine.open(metadata, model, inputs)
 
     async def _stream(self, session: Session, request: messages.Stream) -> None:
         if isinstance(session.stream, Stream) and request.token is not None and request.token == session.stream.token:
@@ -159,10 +192,3 @@ def status(session: Session) -> dict[str, Any]:
 def _new_id(token: str | None) -> str:
     """The same token gives the same id, so a request that is sent again finds what it made."""
     return secrets.token_hex(12) if token is None else hashlib.sha256(token.encode()).hexdigest()[:24]
-
-
-async def _checked(
-    given: Mapping[str, Any], fields: Mapping[str, Field], ignored: Collection[str] = ()
-) -> dict[str, Any]:
-    refuse_unknown(given, [*fields, *ignored])
-    return await asyncio.to_thread(validate, given, fields)

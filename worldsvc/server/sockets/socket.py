@@ -43,8 +43,10 @@ class Socket:
         """Sending to a client that has gone does nothing: the end of its messages is how that shows."""
         kind = "text" if isinstance(message, str) else "bytes"
         async with self._sending:  # Messages leave in the order of their calls.
-            with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            try:
                 await self._websocket.send({"type": "websocket.send", kind: message})
+            except (WebSocketDisconnect, RuntimeError):
+                self.connected = False  # The reader may not know yet, if many messages are unread.
 
     async def close(self, code: int) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
