@@ -1,7 +1,9 @@
 """Jobs on disk: a folder for each, with its record, its given images and its results."""
 
+import contextlib
 import itertools
 import logging
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from worldsvc.protocol.errors import one_line
 from worldsvc.protocol.jobs import JobRequest
-from worldsvc.storage.state_folder import delete, write_atomically
+from worldsvc.storage.state_folder import delete
+from worldsvc.storage.syncing import sync_folder, write_durably
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +40,12 @@ class Job(BaseModel):
 
 
 class JobStore:
+    """What a method has written survives a power cut once it returns."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(folder.parent)
 
     def load(self) -> list[Job]:
         """Oldest first. A record that cannot be read is reported and left where it is."""
@@ -61,18 +67,40 @@ class JobStore:
         try:
             (self._folder / job.id).mkdir(mode=0o700)
             for number, image in enumerate(images):
-                write_atomically(self._folder / job.id / f"image{number or ''}", image)
+                write_durably(self._folder / job.id / f"image{number or ''}", image)
             self.save(job)
+            sync_folder(self._folder)
         except OSError:
             self.remove(job)
             raise
 
     def save(self, job: Job) -> None:
-        write_atomically(self._folder / job.id / "job.json", job.model_dump_json().encode())
+        write_durably(self._folder / job.id / "job.json", job.model_dump_json().encode())
+
+    def sync_results(self, job: Job) -> None:
+        """Call it before the job's record says that they are whole."""
+        for result in filter(Path.exists, self.results(job)):  # A model may have made fewer than it was asked for.
+            with result.open("rb") as file:
+                os.fsync(file.fileno())
+        sync_folder(self._folder / job.id)
+
+    def save_thumbnails(self, job: Job, thumbnails: Sequence[bytes]) -> None:
+        for index, thumbnail in enumerate(thumbnails):
+            write_durably(self.thumbnail(job, index), thumbnail)
+
+    def finish(self, job: Job) -> None:
+        """Save a finished job, and delete the files that it no longer needs."""
+        if job.status == "failed":
+            _delete_all(self.results(job))  # First, because they may have filled the disk.
+        self.save(job)
+        _delete_all(self.images(job))  # Last, because the job would run again until its record was saved.
 
     def remove(self, job: Job) -> None:
-        delete(self._folder / job.id / "job.json")
-        shutil.rmtree(self._folder / job.id, ignore_errors=True)
+        folder = self._folder / job.id
+        delete(folder / "job.json")
+        with contextlib.suppress(OSError):
+            sync_folder(folder)  # Else a power cut could bring the job back without its files.
+        shutil.rmtree(folder, ignore_errors=True)
 
     def images(self, job: Job) -> list[Path]:
         """The images that it was given, in their order."""
@@ -84,3 +112,8 @@ class JobStore:
 
     def thumbnail(self, job: Job, index: int) -> Path:
         return self._folder / job.id / f"{index}.jpg"
+
+
+def _delete_all(files: Sequence[Path]) -> None:
+    for file in files:
+        delete(file)

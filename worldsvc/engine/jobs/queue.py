@@ -1,12 +1,12 @@
-"""The queue of one-shot jobs. A worker runs one at a time, oldest first, which bounds the memory that they take."""
+"""The queue of one-shot jobs. A worker runs one at a time, which bounds the memory that they take."""
 
 import asyncio
-import contextlib
+import itertools
 import logging
 import math
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from pathlib import Path
 from worldsvc.engine.conditions import Signal
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.image_threads import run_on_image_thread
+from worldsvc.engine.jobs.files import JobFiles
 from worldsvc.engine.jobs.intake import count_pixels, decode_images
 from worldsvc.engine.jobs.rendering import Rendering
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
@@ -34,17 +35,24 @@ class _Run:
 
 
 class JobQueue:
-    """A job that a stop or a crash cut short starts again. Its seed was fixed when it was accepted."""
+    """Keys take turns, and each key's jobs run oldest first.
+
+    A job that a stop or a crash cut short starts again. Its seed was fixed when it was accepted.
+    """
 
     def __init__(self, engine: Engine, folder: Path) -> None:
         self._engine = engine
         self._settings = engine.settings
         self.store = JobStore(folder)
+        self._files = JobFiles(self.store)
         self.jobs = {job.id: job for job in self.store.load()}
         for job in self.unfinished():
             _requeue(job)
         self._changed = Signal()
         self._running: dict[str, _Run] = {}
+        self._arriving: dict[str, Job] = {}  # They have their place in the queue, and are still being stored.
+        self._turns = itertools.count()
+        self._last_turn: dict[str, int] = {}  # By owner.
 
     def unfinished(self) -> list[Job]:
         return [job for job in self.jobs.values() if not job.finished]
@@ -55,26 +63,37 @@ class JobQueue:
             raise ServiceError(Code.UNKNOWN_JOB, f"there is no {kind} {brief(job_id)}; it may have expired")
         return job
 
-    def check_room(self) -> None:
-        if len(self.unfinished()) >= self._settings.max_jobs:
-            raise ServiceError(Code.QUEUE_FULL, f"{self._settings.max_jobs} jobs are waiting already; try again later")
+    def check_room(self, owner: str) -> None:
+        max_jobs = self._settings.max_jobs
+        jobs = [*self.unfinished(), *self._arriving.values()]
+        if len(jobs) >= max_jobs:
+            raise ServiceError(Code.QUEUE_FULL, f"{max_jobs} jobs are waiting already; try again later")
+        share = max(max_jobs // 2, 1)
+        has_several_keys = len(set(self._settings.api_key)) > 1
+        if has_several_keys and sum(job.owner == owner for job in jobs) >= share:
+            problem = f"this key has its share of the queue, {share} of {max_jobs} jobs"
+            raise ServiceError(Code.QUEUE_FULL, f"{problem}; try again when one of them has finished")
 
-    def submit(self, owner: str, request: JobRequest, images: Sequence[bytes], transient: bool) -> Job:
-        self.check_room()
+    async def submit(self, owner: str, request: JobRequest, images: Sequence[bytes], transient: bool) -> Job:
+        """Returns once the job would survive a power cut."""
+        self.check_room(owner)
         job_id = f"{request.kind}_{time.time_ns():016x}{secrets.token_hex(8)}"  # Ids sort by time.
         job = Job(id=job_id, owner=owner, request=request, created_at=time.time(), transient=transient)
+        self._arriving[job.id] = job
         try:
-            self.store.create(job, images)
+            await self._files.create(job, images)
         except OSError as error:
             raise ServiceError(Code.STORAGE, f"the job cannot be stored: {error.strerror}") from error
+        finally:
+            del self._arriving[job.id]
         self.jobs[job.id] = job
         self._changed.announce()
         return job
 
-    def keep(self, job: Job) -> None:
+    async def keep(self, job: Job) -> None:
         """Let a transient job's results last until they expire."""
         job.transient = False
-        self._save(job)
+        await _record(job, self._files.save(job))
 
     async def delete(self, job: Job) -> None:
         """Returns once it has stopped and its files are gone."""
@@ -83,8 +102,8 @@ class JobQueue:
         if run := self._running.get(job.id):
             run.task.cancel()
             await asyncio.wait([run.task])
-        self.store.remove(job)
         self._changed.announce()
+        await self._files.remove(job)
 
     async def wait(self, job: Job) -> None:
         """Until it has finished or has been deleted."""
@@ -102,14 +121,20 @@ class JobQueue:
                 await self._changed.until(self._waiting)
                 idle = await pool.until(self._replicas_free_for_a_job)
                 replica = min(idle, key=lambda each: each.worker.busy if each.worker else math.inf)
-                job = next(iter(self._waiting()), None)  # It may have been deleted meanwhile.
+                job = self._next_job()  # It may have been deleted meanwhile.
                 if job is not None and replica.worker is not None:
+                    self._last_turn[job.owner] = next(self._turns)
                     task = asyncio.create_task(self._carry_out(job, replica.worker))
                     task.add_done_callback(partial(self._on_run_ended, job.id))
                     self._running[job.id] = _Run(task, replica)
         finally:
             for run in self._running.values():
                 run.task.cancel()
+            await self._files.wait_until_idle()  # The state folder is about to be given up.
+
+    def _next_job(self) -> Job | None:
+        """The oldest job of the key whose last turn is longest ago."""
+        return min(self._waiting(), key=lambda job: self._last_turn.get(job.owner, -1), default=None)
 
     def _waiting(self) -> list[Job]:
         return [job for job in self.unfinished() if job.id not in self._running]
@@ -130,54 +155,52 @@ class JobQueue:
                 raise ServiceError(Code.INTERNAL, f"the worker died {job.starts} times while it ran this job")
             job.status = "in_progress"
             job.starts += 1
-            self.store.save(job)
+            await self._files.save(job)
             await self._render(job, worker)
         except WorkerGoneError:
             _requeue(job)
             if self._engine.pool.stopping:  # Then the job was not the cause.
                 job.starts -= 1
-            self._save(job)
+            await _record(job, self._files.save(job))
         except ServiceError as error:
-            self._finish(job, error)
+            await self._finish(job, error)
         except OSError as error:
-            self._finish(job, ServiceError(Code.STORAGE, f"the result cannot be stored: {error.strerror}"))
+            await self._finish(job, ServiceError(Code.STORAGE, f"the result cannot be stored: {error.strerror}"))
         except Exception:  # The queue must go on.
             log.exception("job %r failed", job.id)
-            self._finish(job, ServiceError(Code.INTERNAL, "the job failed; the server's log has the cause"))
+            await self._finish(job, ServiceError(Code.INTERNAL, "the job failed; the server's log has the cause"))
         else:
-            self._finish(job, None)
+            await self._finish(job, None)
 
     async def _render(self, job: Job, worker: WorkerProcess) -> None:
         model = await self._engine.model(job.request.model)  # A restart may have brought other models.
-        files = await asyncio.to_thread(list, map(Path.read_bytes, self.store.images(job)))
+        files = await self._files.read_images(job)
         images = await run_on_image_thread(partial(decode_images, files, job.request, model), await count_pixels(files))
         rendering = Rendering(job.id, job.request, images, partial(_set_progress, job))
         job.performance = await rendering.run(worker, self.store.results(job))
         self._engine.performance_log.add(job.performance)
         self._engine.metrics.observe("job", job.performance)
-        for index, thumbnail in enumerate(rendering.thumbnails):
-            self.store.thumbnail(job, index).write_bytes(thumbnail)
+        await self._files.store_results(job, rendering.thumbnails)
 
-    def _finish(self, job: Job, error: ServiceError | None) -> None:
-        job.completed_at = time.time()
-        job.expires_at = job.completed_at + self._settings.job_ttl
+    async def _finish(self, job: Job, error: ServiceError | None) -> None:
+        """Clients learn the outcome only after it has been stored."""
+        now = time.time()
+        outcome: dict[str, object] = {"completed_at": now, "expires_at": now + self._settings.job_ttl}
         if error is None:
-            job.status = "completed"
-            job.progress = 100
+            outcome |= {"status": "completed", "progress": 100}
         else:
-            job.status = "failed"
-            job.error = {"code": str(error.code), "message": error.message}
-        for file in [*self.store.images(job), *(self.store.results(job) if error else ())]:
-            with contextlib.suppress(OSError):
-                file.unlink()
-        self._save(job)
+            outcome |= {"status": "failed", "error": {"code": str(error.code), "message": error.message}}
+        await _record(job, self._files.finish(job.model_copy(update=outcome)))
+        for name, value in outcome.items():
+            setattr(job, name, value)
         self._changed.announce()
 
-    def _save(self, job: Job) -> None:
-        try:
-            self.store.save(job)
-        except OSError as error:
-            log.error("job %r will run again after a restart, because its record cannot be saved: %s", job.id, error)
+
+async def _record(job: Job, saving: Awaitable[None]) -> None:
+    try:
+        await saving
+    except OSError as error:
+        log.error("job %r will run again after a restart, because its record cannot be saved: %s", job.id, error)
 
 
 def _requeue(job: Job) -> None:

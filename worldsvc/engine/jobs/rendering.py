@@ -60,13 +60,15 @@ class Rendering:
         return performance_record(self._name, request.model, measurements, total_ms, frames, self._transport_dtype)
 
     async def _render_video(self, worker: WorkerProcess, request: VideoRequest, index: int, file: Path) -> None:
-        with WRITERS[request.output_format](file, request.fps, request.frames) as write:
+        with contextlib.ExitStack() as writer:
+            write = writer.enter_context(WRITERS[request.output_format](file, request.fps, request.frames))
             try:
                 written = 0
                 async for part in self._pull(worker, index, request.outputs):
                     assert isinstance(part, JobFrames)
                     await self._start_writing(self._write_frames, request, write, part.frames, written)
                     written += len(part.frames["data"])
+                await self._start_writing(writer.close)  # Closing an MP4 rewrites all of it.
             finally:  # The file must not be closed under the thread.
                 await self._finish_writing()
 

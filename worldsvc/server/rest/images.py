@@ -34,7 +34,7 @@ async def generate_images(request: Request) -> Response:
 async def edit_images(request: Request) -> Response:
     """Images from a prompt and one or several images; or one image's layers."""
     fields = await read_fields(request)
-    request.app.state.jobs.check_room()
+    request.app.state.jobs.check_room(request.state.owner)
     images = await pop_edit_images(fields, request.app.state.engine.settings.image_host)
     if not images:
         raise bad_input("image", "an edit needs at least one")
@@ -64,7 +64,7 @@ async def _answer(request: Request, fields: dict[str, Any], images: list[bytes])
     headers = await wait_for(request, job)
     files = jobs.store.results(job)
     if parameters.response_format == "url":
-        jobs.keep(job)
+        await jobs.keep(job)
         url = request.url_for("download_image", id=job.id)
         data = [{"url": str(url.include_query_params(index=index))} for index in range(len(files))]
     else:

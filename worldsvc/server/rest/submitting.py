@@ -46,7 +46,7 @@ async def submit(
     jobs: JobQueue = request.app.state.jobs
     model = await engine.model(job_request.model)
     uses = await engine.loras.for_request(model, loras, request.state.is_admin)
-    return jobs.submit(request.state.owner, job_request.model_copy(update={"loras": uses}), images, transient)
+    return await jobs.submit(request.state.owner, job_request.model_copy(update={"loras": uses}), images, transient)
 
 
 async def wait_for(request: Request, job: Job) -> dict[str, str]:

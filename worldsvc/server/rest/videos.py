@@ -130,7 +130,7 @@ async def _submit(request: Request, waits: bool) -> Job:
     engine: Engine = request.app.state.engine
     jobs: JobQueue = request.app.state.jobs
     fields = await read_fields(request)
-    jobs.check_room()
+    jobs.check_room(request.state.owner)
     image_field, image = await pop_start_image(fields, engine.settings.image_host)
     parameters = parse_input(VideoParameters, fields)
     if waits and parameters.num_outputs_per_prompt > 1:
