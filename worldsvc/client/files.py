@@ -19,11 +19,14 @@ def transfer(url: str, headers: dict[str, str], body: Path | None, answer: Binar
             url, data, headers | ({"Content-Length": str(body.stat().st_size)} if body else {})
         )
         try:
-            shutil.copyfileobj(stack.enter_context(urllib.request.urlopen(request)), answer)
+            response = stack.enter_context(urllib.request.urlopen(request))
+            shutil.copyfileobj(response, answer)
         except urllib.error.HTTPError as error:
             raise refusal(error.read()) from error
         except urllib.error.URLError as error:
             raise ConnectionError(f"cannot reach {url}: {error.reason}") from error
+        if response.length:  # When it is read in parts, an answer that breaks off raises nothing.
+            raise ConnectionError(f"the answer from {url} broke off, {response.length} bytes before its end")
 
 
 def download(url: str, headers: dict[str, str], file: Path) -> None:

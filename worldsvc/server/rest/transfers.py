@@ -1,26 +1,30 @@
-"""Moving a session to another server, as one file."""
+"""Moving a session to another server, as one file.
 
-import asyncio
+The file may have gigabytes. Then even closing or deleting it takes seconds, so the event loop does neither.
+"""
+
 import contextlib
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import BinaryIO
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.server.rest.uploads import stream_body
+from worldsvc.server.rest.uploads import in_background, stream_body
 from worldsvc.server.sockets.robot_sessions import read_id
 from worldsvc.server.sockets.session_requests import status
 
 _PART_BYTES = 1 << 20
+_SYNC_EVERY_BYTES = 32 << 20  # The kernel slows every writer, journals too, once much is waiting for the disk.
 
 
 async def export_session(request: Request) -> Response:
@@ -28,11 +32,10 @@ async def export_session(request: Request) -> Response:
     engine: Engine = request.app.state.engine
     await engine.models()
     session = engine.registry.find(request.state.owner, request.path_params["id"])
-    with _scratch_file(engine) as path:
+    async with _scratch_file(engine) as path:
         await engine.export(session, path)
         file = path.open("rb")  # An open file stays readable after it is deleted.
-    headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-    return StreamingResponse(_parts(file), headers=headers, media_type="application/zip")
+    return _Download(file)
 
 
 async def import_session(request: Request) -> Response:
@@ -42,27 +45,52 @@ async def import_session(request: Request) -> Response:
     engine.registry.check_room(request.state.owner)
     free_disk = shutil.disk_usage(engine.folder).free
     limit = min(free_disk // 4, engine.settings.memory_budget.get("disk", free_disk))
-    with _scratch_file(engine) as path:
-        with path.open("wb") as file:
-            async for piece in stream_body(request, limit):
-                await asyncio.to_thread(file.write, piece)
+    async with _scratch_file(engine) as path:
+        await _write_file(path, stream_body(request, limit))
         session = await engine.import_session(request.state.owner, session_id, path)
     return JSONResponse(status(session))
 
 
-@contextlib.contextmanager
-def _scratch_file(engine: Engine) -> Iterator[Path]:
+class _Download(StreamingResponse):
+    """Sends a file and then closes it, even if the client hangs up first."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
+        parts = iter(lambda: file.read(_PART_BYTES), b"")  # Starlette runs a plain iterator on a thread.
+        super().__init__(parts, headers=headers, media_type="application/zip")
+        self._file = file
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await in_background(self._file.close)
+
+
+@contextlib.asynccontextmanager
+async def _scratch_file(engine: Engine) -> AsyncIterator[Path]:
     try:
-        with tempfile.TemporaryDirectory(prefix="transfer-", dir=engine.folder) as folder:
+        folder = await in_background(lambda: tempfile.mkdtemp(prefix="transfer-", dir=engine.folder))
+        try:
             yield Path(folder, "session")
+        finally:
+            await in_background(lambda: shutil.rmtree(folder, ignore_errors=True))
     except OSError as error:
         raise ServiceError(Code.STORAGE, f"the file cannot be stored: {error.strerror}") from error
 
 
-def _parts(file: BinaryIO) -> Iterator[bytes]:
-    with file:
-        while part := file.read(_PART_BYTES):
-            yield part
+async def _write_file(path: Path, pieces: AsyncIterator[bytes]) -> None:
+    file = await in_background(lambda: path.open("wb"))
+    try:
+        unsynced = 0
+        async for piece in pieces:
+            await in_background(file.write, piece)
+            unsynced += len(piece)
+            if unsynced >= _SYNC_EVERY_BYTES:
+                await in_background(os.fsync, file.fileno())
+                unsynced = 0
+    finally:
+        await in_background(file.close)
 
 
 ROUTES = [
