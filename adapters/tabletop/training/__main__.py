@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from worldsvc.adapters.tabletop.model import Networks
-from worldsvc.adapters.tabletop.training import behaviour, language, loop, pixels
+from worldsvc.adapters.tabletop.training import behaviour, checkpoints, language, loop, pixels
 from worldsvc.adapters.tabletop.training.recipe import CONFIG
 
 STEPS = {"encoder": 4000, "decoder": 9000, "transformer": 16000}
@@ -46,9 +47,14 @@ class Trainer:
         for part, module in self.modules.items():
             module.load_state_dict(torch.load(self.run / f"{part}.pt", weights_only=True)["model"])
         output.mkdir(parents=True, exist_ok=True)
-        save_file({name: p.detach() for name, p in self.whole.named_parameters()}, output / "model.safetensors")
-        (output / "config.json").write_text(CONFIG.model_dump_json(indent=1) + "\n")
-        language.build_tokenizer().save(str(output / "tokenizer.json"))
+        with tempfile.TemporaryDirectory(dir=output) as folder:
+            self._write_checkpoint(Path(folder))
+            checkpoints.install(Path(folder), output)
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        save_file({name: p.detach() for name, p in self.whole.named_parameters()}, folder / "model.safetensors")
+        (folder / "config.json").write_text(CONFIG.model_dump_json(indent=1) + "\n")
+        language.build_tokenizer().save(str(folder / "tokenizer.json"))
 
 
 def main() -> None:
@@ -65,7 +71,10 @@ def main() -> None:
     trainer = Trainer(arguments.run)
     for part in [arguments.part] if arguments.part else [*STEPS, "export"]:
         if part == "export":
-            trainer.export(arguments.output or arguments.run / "checkpoint")
+            output = arguments.output or arguments.run / "checkpoint"
+            trainer.export(output)
+            print(f"The checkpoint is in {output}. Stored sessions need the weights that they were made with.")
+            print(f"To serve the earlier weights beside the new ones:\n  {checkpoints.serve_command(output)}")
         else:
             trainer.train(part, arguments.steps or STEPS[part])
 

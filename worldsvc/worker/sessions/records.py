@@ -64,7 +64,8 @@ def model_of(models: dict[str, LoadedModel], snapshot: Snapshot, changes: list[C
     matches = [loaded for loaded in models.values() if loaded.fingerprint == snapshot.fingerprint]
     if not matches:
         made_with = f"another model, dtype or options than any here (it was called {brief(old_name)})"
-        raise ServiceError(Code.MODEL_MISMATCH, f"{session} was made with {made_with}")
+        remedy = "it goes on if the earlier weights are served too, under any name: `worldsvc serve NEW EARLIER`"
+        raise ServiceError(Code.MODEL_MISMATCH, f"{session} was made with {made_with}; {remedy}")
     if any(record.metadata.mode not in matches[0].description.modes for record in (snapshot, *changes)):
         raise ServiceError(Code.SESSION_DAMAGED, f"{session} has a mode that its model lacks")
     return next((loaded for loaded in matches if loaded.description.name == old_name), matches[0])
