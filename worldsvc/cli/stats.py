@@ -63,7 +63,12 @@ def _tables(stats: dict[str, Any]) -> Group:
             format_bytes(sum(session["exclusive_nbytes"].values())),
             max(session["items"], key=session["items"].get, default=""),
         )
-    return Group(devices, sessions if stats["sessions"] else Text("  no sessions"))
+    warnings = [
+        Text(f"  worker {worker['id']} is loading or does not answer, so its figures are stale")
+        for worker in stats["workers"]
+        if worker.get("stale")  # An earlier release's server does not say.
+    ]
+    return Group(*warnings, devices, sessions if stats["sessions"] else Text("  no sessions"))
 
 
 def _plain(text: str) -> Text:

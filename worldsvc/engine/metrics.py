@@ -42,6 +42,7 @@ class _Levels(Collector):
         queued.add_metric(["jobs"], len(self._stats["jobs"]))
         yield queued
         yield GaugeMetricFamily("worldsvc_workers_alive", "Workers that answer.", self._over_workers("alive"))
+        yield GaugeMetricFamily("worldsvc_stale", "1 while some figures are not up to date.", self._stats["stale"])
         yield self._moves()
         yield CounterMetricFamily(
             "worldsvc_out_of_memory_errors",

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from worldsvc.engine.engine import Engine
@@ -29,10 +30,54 @@ class _Report:
     disk: dict[str, int] = field(default_factory=dict)
 
 
-async def collect_stats(engine: Engine, jobs: JobQueue) -> dict[str, Any]:
-    """A worker that is loading, dead or silent is listed as not alive, with no bytes."""
-    replicas = [each for each in engine.pool.replicas if each.starts or not engine.pool.models]
-    reports = await asyncio.gather(*(_report(each, engine.settings.device) for each in replicas))
+class StatsCollector:
+    """It remembers each worker's last report, for when that worker is loading, dead or silent."""
+
+    def __init__(self, engine: Engine, jobs: JobQueue) -> None:
+        self._engine = engine
+        self._jobs = jobs
+        self._last: dict[Replica, _Report] = {}
+
+    async def run(self) -> None:
+        """Ask each replica once, so that its budgets are known even if it stops before anyone else has asked."""
+        pool = self._engine.pool
+        asked: set[Replica] = set()
+        while True:
+            new = await pool.until(lambda: {replica for replica in pool.replicas if replica.worker} - asked)
+            asked.update(new)
+            await asyncio.gather(*map(self._report, new))
+
+    async def collect(self) -> dict[str, Any]:
+        pool = self._engine.pool
+        replicas = [each for each in pool.replicas if each.starts or not pool.models]
+        reports = await asyncio.gather(*map(self._report, replicas))
+        return _join(self._engine, self._jobs, replicas, reports)
+
+    async def _report(self, replica: Replica) -> _Report:
+        if (worker := replica.worker) is not None:
+            with contextlib.suppress(ServiceError, TimeoutError):
+                self._last[replica] = await _ask(replica, worker)
+                return self._last[replica]
+        return await self._stale_report(replica)
+
+    async def _stale_report(self, replica: Replica) -> _Report:
+        """A silent process still holds its memory. A dead one has left only its files."""
+        settings = self._engine.settings
+        folder = replica.folder if settings.persist else replica.folder / "spilled"
+        stored_bytes = await asyncio.to_thread(_stored_bytes, folder)
+        last = self._last.get(replica, _Report({}))
+        disk = {"budget": 0} | last.disk | {"session_state": stored_bytes}
+        status = _describe_replica(replica, is_stale=True)
+        pid = None if replica.worker is None else replica.worker.pid
+        if pid is not None and pid == last.worker.get("pid"):
+            return _Report(last.worker | status, last.sessions, disk)
+        absent = {"pid": pid, "node": "", "device": settings.device}
+        nothing = {"queued": 0, "moves": {}, "out_of_memory_errors": 0, "ranks": [], "devices": {}}
+        sessions = {key: {"disk_nbytes": session["disk_nbytes"]} for key, session in last.sessions.items()}
+        return _Report(status | absent | nothing, sessions, disk)
+
+
+def _join(engine: Engine, jobs: JobQueue, replicas: list[Replica], reports: list[_Report]) -> dict[str, Any]:
     devices = _add_up_devices(reports)
     totals = {name: device["session_state"] for name, device in devices.items()}
     disk: Counter[str] = Counter()
@@ -49,6 +94,7 @@ async def collect_stats(engine: Engine, jobs: JobQueue) -> dict[str, Any]:
         if tombstone.stored_in and tombstone.metadata
     ]
     return {
+        "stale": any(report.worker["stale"] for report in reports),
         "total_nbytes": sum(totals.values()),
         **{f"nbytes:{device}": nbytes for device, nbytes in totals.items()},
         "devices": devices,
@@ -72,20 +118,31 @@ def _add_up_devices(reports: list[_Report]) -> dict[str, Counter[str]]:
     return devices
 
 
-async def _report(replica: Replica, asked_device: str) -> _Report:
-    worker = replica.worker
-    restarts = replica.starts - (replica.current is not None)
-    known = {"id": replica.number, "restarts": restarts, "draining": replica.draining}
-    if worker is not None:
-        with contextlib.suppress(ServiceError, TimeoutError):
-            async with asyncio.timeout(_ANSWER_WITHIN_S):
-                leader, *followers = await asyncio.gather(*(rank.call(GetStats()) for rank in worker.ranks))
-            names = _device_names(worker, leader)
-            described = _describe_worker(worker, leader, followers, names)
-            return _Report(known | described, _rename_devices(leader.sessions, names), leader.disk)
-    absent = {"pid": None if worker is None else worker.pid, "node": "", "device": asked_device, "alive": False}
-    nothing = {"queued": 0, "moves": {}, "out_of_memory_errors": 0, "ranks": [], "devices": {}}
-    return _Report(known | absent | nothing)
+async def _ask(replica: Replica, worker: WorkerProcess) -> _Report:
+    async with asyncio.timeout(_ANSWER_WITHIN_S):
+        leader, *followers = await asyncio.gather(*(rank.call(GetStats()) for rank in worker.ranks))
+    names = _device_names(worker, leader)
+    described = _describe_replica(replica, is_stale=False) | _describe_worker(worker, leader, followers, names)
+    return _Report(described, _rename_devices(leader.sessions, names), leader.disk)
+
+
+def _stored_bytes(folder: Path) -> int:
+    """Of the sessions' files in a worker's folder."""
+    total = 0
+    for file in [*folder.glob("sessions/**/*"), *folder.glob("tensors/**/*")]:
+        with contextlib.suppress(OSError):  # A worker that is starting may have cleared it away.
+            total += file.stat().st_size if file.is_file() else 0
+    return total
+
+
+def _describe_replica(replica: Replica, is_stale: bool) -> dict[str, Any]:
+    return {
+        "id": replica.number,
+        "restarts": replica.starts - (replica.current is not None),
+        "draining": replica.draining,
+        "alive": not is_stale,
+        "stale": is_stale,
+    }
 
 
 def _describe_worker(
@@ -105,7 +162,6 @@ def _describe_worker(
             device["unexplained"] = max(device["allocated"] - explained, 0)
         devices[names[f"rank {number}"]] = device
     return ranks[0] | {
-        "alive": True,
         "queued": leader.queued,
         "moves": leader.moves,
         "out_of_memory_errors": leader.out_of_memory_errors,

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from worldsvc.engine.engine import Engine
-from worldsvc.engine.stats import collect_stats
+from worldsvc.engine.stats import StatsCollector
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.metadata import session_key
 from worldsvc.protocol.errors import bad_input
@@ -87,7 +87,8 @@ def _replica(request: Request) -> Replica:
 
 async def _stats(request: Request) -> dict[str, Any]:
     require_admin(request)
-    return await collect_stats(request.app.state.engine, request.app.state.jobs)
+    collector: StatsCollector = request.app.state.stats
+    return await collector.collect()
 
 
 ROUTES = [

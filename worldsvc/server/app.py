@@ -9,6 +9,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
+from worldsvc.engine.stats import StatsCollector
 from worldsvc.protocol.errors import ServiceError
 from worldsvc.server import admin, page
 from worldsvc.server.access import Access
@@ -19,7 +20,7 @@ from worldsvc.server.sockets.robot import OmniConnection, OpenPiConnection
 from worldsvc.server.sockets.session_socket import serve_session_socket
 
 
-def create_app(engine: Engine, jobs: JobQueue) -> Starlette:
+def create_app(engine: Engine, jobs: JobQueue, stats: StatsCollector) -> Starlette:
     api = [route for module in (videos, images, audio, models, loras, transfers, admin) for route in module.ROUTES]
 
     async def openapi(request: Request) -> Response:
@@ -42,4 +43,5 @@ def create_app(engine: Engine, jobs: JobQueue) -> Starlette:
     )
     app.state.engine = engine
     app.state.jobs = jobs
+    app.state.stats = stats
     return app

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from worldsvc import allocator
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
+from worldsvc.engine.stats import StatsCollector
 from worldsvc.media.encoding import load_codecs
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES
 from worldsvc.protocol.errors import StartupError, one_line
@@ -55,13 +56,15 @@ async def serve(settings: Settings) -> None:
     with _listen(settings) as listener, state_folder(settings) as folder:
         engine = Engine(settings, folder)
         jobs = JobQueue(engine, folder / "jobs")
-        server = _Server(_configure(create_app(engine, jobs), settings))
+        stats = StatsCollector(engine, jobs)
+        server = _Server(_configure(create_app(engine, jobs, stats), settings))
         engine_task = asyncio.create_task(engine.run())
         engine_task.add_done_callback(lambda _: setattr(server, "should_exit", True))
         server.engine_task = engine_task
         background_tasks = [
             asyncio.create_task(_announce(engine, listener)),
             asyncio.create_task(jobs.run()),
+            asyncio.create_task(stats.run()),
             asyncio.create_task(_expire(engine, jobs)),
         ]
         try:

@@ -43,7 +43,7 @@ function showDevice([name, { weights, session_state, workspace, budget, resident
 }
 
 function showWorker({ id, ranks, alive, draining, queued }) {
-  const state = alive ? (draining ? "draining" : `${queued} steps queued`) : "down";
+  const state = alive ? (draining ? "draining" : `${queued} steps queued`) : "down, so its figures are stale";
   return element("li", "quiet", [`worker ${id}`, ...ranks.map(({ device }) => device), state].join(" · "));
 }
 
