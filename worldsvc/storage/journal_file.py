@@ -17,7 +17,7 @@ from worldsvc.storage.state_folder import delete, private
 from worldsvc.storage.syncing import sync_folder
 
 _COPIED_AT_ONCE = 1 << 20
-_NOT_SYNCED = Header(synced=0)
+_NO_HEADER = Header(synced=0)
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class JournalFile:
     path: Path
     lock: threading.RLock
     length: int = 0  # 0 until it has been created, and again once it has been removed.
-    header: Header = _NOT_SYNCED
+    header: Header = _NO_HEADER
     blobs: list[Blob] = field(default_factory=list)
     changes: int = 0
     is_name_synced: bool = False
@@ -73,13 +73,15 @@ class JournalFile:
                 self.header.write_to(file)
 
     def create(self, parts: Iterable[bytes], renaming: AbstractContextManager[None]) -> None:
-        """Nothing is synced. Until it is, a marker says that a power cut may leave anything under its name."""
+        """It waits for no sync. Until one has come, a marker says that a power cut may have left only a part."""
         with self._partial(parts) as (partial, file):
-            _NOT_SYNCED.write_to(file)
+            header = Header(synced=file.tell())
+            header.write_to(file)
             with self.lock, renaming:
                 self.marker.touch(0o600)
                 partial.replace(self.path)
                 self.length = file.tell()
+                self.header = header
 
     def replace(
         self, parts: Iterable[bytes], keep_from: int, renaming: AbstractContextManager[None], syncs: bool
