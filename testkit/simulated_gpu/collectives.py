@@ -14,8 +14,11 @@ _GATHERS = ("all_gather", "all_gather_single", "all_gather_into_tensor")
 _OPERATIONS = {"send", "recv", "P2POp", "all_reduce", "all_to_all_single", *_GATHERS}
 
 
-def replace_functions() -> None:
-    """A group that was not made for gloo refuses the tensors that NCCL would."""
+def replace_functions(has_values: bool) -> None:
+    """A group that was not made for gloo refuses the tensors that NCCL would.
+
+    Cards without values have nothing to exchange. They cannot run `ring`, which needs its `P2POp`s.
+    """
     for_hosts: list[object] = []
     init_process_group = distributed.init_process_group
     new_group = distributed.new_group
@@ -42,6 +45,8 @@ def replace_functions() -> None:
                     raise RuntimeError(f"{operation.__name__}: its group has no backend for {tensor.device}")
                 if not tensor.is_contiguous():
                     raise ValueError(f"{operation.__name__}: tensors must be contiguous")
+            if not (has_values or is_for_hosts):
+                return None
             return operation(*replace(Tensor, on_host, args), **kwargs)
 
         return run

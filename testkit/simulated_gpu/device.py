@@ -96,7 +96,7 @@ def install(card: Card) -> Device:
         raise RuntimeError("this process has a simulated card already")
     device = Device(card)
     torch_api.replace_functions(device)
-    collectives.replace_functions()
+    collectives.replace_functions(card.values)
     answer_requests(device.report)
     _installed.append(device)
     assert torch.zeros(1).to("cuda").is_cuda, "the simulated card does not work with this version of torch"

@@ -20,6 +20,7 @@ from worldsvc.server.validation import validate
 from worldsvc.settings import Settings
 from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager, device_bytes
+from worldsvc.worker.models import accelerating
 from worldsvc.worker.models import loading as loaded
 from worldsvc.worker.models.discovery import find_adapters
 from worldsvc.worker.parallel.networks import join_group
@@ -53,7 +54,6 @@ class Outcome:
 
 def equip(machine, rank, counts):
     """Make this process choose as it would on a GPU. The VAE, which only the leader runs, stays uncompiled."""
-    accelerate = loaded.accelerate
     compile_pieces = acceleration.compile_pieces
 
     def backend(graph, inputs):
@@ -68,11 +68,7 @@ def equip(machine, rank, counts):
 
         return run
 
-    def fuse_and_accelerate(networks, *arguments):
-        acceleration.fuse_projections(networks)
-        return accelerate(networks, *arguments)
-
-    loaded.accelerate = fuse_and_accelerate
+    accelerating.fuses_on = lambda device: True
     acceleration.compile_pieces = lambda networks: compile_pieces(networks.transformer, backend)
     acceleration.fp8._obstacle_to_fp8 = lambda device, dtype: None if machine.has_fp8 else "it has no FP8"
 

@@ -74,7 +74,10 @@ def test_planning_leaves_a_fingerprint_as_it_was():
     [
         (SELF_FORCING, 23.5, {"offload": "none"}, "no session fits on cpu.*help: --offload text-encoder, or a card"),
         (SELF_FORCING, 11.7, {}, "no session fits on cpu.*a session 6.7 GiB. What would help: a card with more"),
-        (KREA, 23.5, {}, "the weights do not fit on cpu.*help: --offload layers, or a card"),
+        (KREA, 23.5, {}, "the weights do not fit on cpu.*help: --offload layers, or --parallel tensor=4, or a card"),
+        (KREA, 23.5, {"cuda_graphs": True}, "or --parallel fsdp=4, or a card"),
+        (KREA, 15.5, {"parallel": {"tensor": 2}}, "the weights take 16.1 GiB.*help: a card"),
+        (KREA, 23.5, {"parallel": {"ulysses": 2}}, "the weights take 27.2 GiB.*help: --parallel tensor=4, or a card"),
     ],
 )
 def test_a_refusal_names_only_what_would_help(model, gib, settings, said, monkeypatch):
@@ -82,6 +85,14 @@ def test_a_refusal_names_only_what_would_help(model, gib, settings, said, monkey
     monkeypatch.setattr("worldsvc.repository.Repository.is_offline", True)
     with pytest.raises(StartupError, match=said):
         fitting.check_plans(sizing_of(model, gib, **settings), CPU, needs_session=True)
+
+
+@pytest.mark.parametrize("parallel", [{"tensor": 2}, {"fsdp": 2}, {"guidance": 2, "tensor": 2}])
+def test_a_group_is_judged_by_its_leaders_share(parallel, monkeypatch):
+    monkeypatch.setattr("worldsvc.repository.Repository.is_offline", True)
+    with pytest.raises(StartupError, match="the weights do not fit"):
+        fitting.check_plans(sizing_of(KREA, 31.3, offload="none"), CPU, needs_session=True)
+    fitting.check_plans(sizing_of(KREA, 31.3, offload="none", parallel=parallel), CPU, needs_session=True)
 
 
 def test_workers_on_one_host_pin_their_weights_side_by_side(monkeypatch):
@@ -95,7 +106,7 @@ def test_a_plan_that_fails_is_left_for_loading_to_explain(monkeypatch):
     (adapter,) = find_adapters([str(CHECKPOINT)], {})
     monkeypatch.setattr(type(adapter), "outline", lambda _: {}["a size"])
     sizing = Sizing([PlannedModel.from_adapter(adapter, torch.bfloat16)], GIB, True, True, Settings(offload="layers"))
-    assert not sizing.knows_offloaded_weights and sizing.offloaded_weights == 0
+    assert not sizing.knows_device_weights and sizing.offloaded_weights == 0
 
 
 def test_offloaded_weights_must_fit_the_host(monkeypatch):

@@ -142,7 +142,7 @@ class WorkerMain:
                 sharing = Sharing(start.workers_on_device, start.workers_on_host)
                 self._worker = Worker(adapters, device, dtype, settings, folder, send, sharing, split, start.serves)
                 return split
-            for _ in load_models(adapters, device, dtype, self._workspace, settings, split=split.add):
+            for _ in load_models(adapters, device, dtype, self._workspace, settings, split=split.add, is_follower=True):
                 pass  # A follower keeps only the transformers, which `split` holds.
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

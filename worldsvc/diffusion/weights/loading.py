@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from worldsvc.diffusion.weights import offload
+from worldsvc.diffusion.weights import offload, sharding
 from worldsvc.diffusion.weights.precision import parameter_dtypes
 from worldsvc.progress import tracked
 from worldsvc.protocol.errors import StartupError, one_line
@@ -110,27 +110,30 @@ def load(
     module: nn.Module, weights: StoredTensors, locate: Locate, device: torch.device, dtype: torch.dtype
 ) -> set[str]:
     """Give every parameter its value, after checking all names and shapes. Returns the stored names that were used."""
-    sources = {}
-    for name, parameter in module.named_parameters():
-        found = locate(name, tuple(parameter.shape))
-        source = Source(found, tuple(parameter.shape)) if isinstance(found, str) else found
-        if (shape := shape_of(weights, source.name)) != source.shape:
-            shapes = f"has shape {list(shape)}, but the configuration implies {list(source.shape)}"
-            raise StartupError(f"the tensor {source.name} in {weights[source.name].file} {shapes}")
-        sources[parameter] = source
-    dtypes = parameter_dtypes(module, dtype)
+    sources = _find_sources(module, weights, locate)
+    dtypes = _by_name(module, parameter_dtypes(module, dtype))
     offloader = offload.active()
     offloaded = offloader.register(module) if offloader else set()
-    by_file = sorted(sources.items(), key=lambda pair: weights[pair[1].name].file)
-    files = dict.fromkeys(weights[source.name].file for _, source in by_file)
-    others = f" and {len(files) - 1} more" if len(files) > 1 else ""
-    for parameter, source in tracked(f"loading {next(iter(files), '')}{others}", by_file):
-        stored = source.convert(weights[source.name].read(_HOST if parameter in offloaded else device))
-        # A view would keep the mapped file alive, or the whole of a tensor that was split.
-        value = stored.to(dtypes[parameter], copy=True)
+    unused = _unused_parameters(module)
+
+    def fill(name: str) -> None:
+        parameter = module.get_parameter(name)
+        if parameter in unused:
+            value = _placeholder(parameter.shape, device, dtypes[name])
+        else:
+            source = sources[name]
+            stored = source.convert(weights[source.name].read(_HOST if parameter in offloaded else device))
+            # A view would keep the mapped file alive, or the whole of a tensor that was split.
+            value = stored.to(dtypes[name], copy=True)
         torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))  # Tied weights stay tied.
         if offloader and parameter in offloaded:
             offloader.store(parameter, value)
+
+    by_file = sorted(sources, key=lambda name: weights[sources[name].name].file)
+    files = dict.fromkeys(weights[sources[name].name].file for name in by_file)
+    others = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    for task in tracked(f"loading {next(iter(files), '')}{others}", _loading_tasks(module, by_file, fill)):
+        task()
     module.to(device).eval()
     return {source.name for source in sources.values()}
 
@@ -140,8 +143,11 @@ def place(network: nn.Module, device: torch.device) -> None:
     if offloader := offload.active():
         for parameter in offloader.register(network):
             offloader.store(parameter, parameter.data)
-    if device.type == "cpu":  # The parameters are views of a mapped file, whose alignment would change the rounding.
-        for parameter in network.parameters():
+    unused = _unused_parameters(network)
+    for parameter in network.parameters():
+        if parameter in unused:
+            parameter.data = _placeholder(parameter.shape, device, parameter.dtype)
+        elif device.type == "cpu":  # It is a view of a mapped file, whose alignment would change the rounding.
             parameter.data = parameter.data.clone()
     network.to(device)
 
@@ -170,6 +176,46 @@ def tensors_of(module: nn.Module) -> Iterable[Tensor]:
         flatten = getattr(tensor, "__tensor_flatten__", None)
         parts = [tensor] if flatten is None else [getattr(tensor, name) for name in flatten()[0]]
         yield from (part for part in parts if isinstance(part, Tensor))
+
+
+def _find_sources(module: nn.Module, weights: StoredTensors, locate: Locate) -> dict[str, Source]:
+    """By the parameter's name. A reference to the parameter itself would keep it whole after its block is sharded."""
+    sources = {}
+    for name, parameter in module.named_parameters():
+        found = locate(name, tuple(parameter.shape))
+        source = Source(found, tuple(parameter.shape)) if isinstance(found, str) else found
+        if (shape := shape_of(weights, source.name)) != source.shape:
+            shapes = f"has shape {list(shape)}, but the configuration implies {list(source.shape)}"
+            raise StartupError(f"the tensor {source.name} in {weights[source.name].file} {shapes}")
+        sources[name] = source
+    return sources
+
+
+def _by_name(module: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> dict[str, torch.dtype]:
+    return {name: dtypes[parameter] for name, parameter in module.named_parameters()}
+
+
+def _loading_tasks(module: nn.Module, names: list[str], fill: Callable[[str], None]) -> list[Callable[[], None]]:
+    """A rank of a group fills and shards one block at a time. Blocks come first, while its device is still empty."""
+    tasks: list[Callable[[], None]] = []
+    remaining = dict.fromkeys(names)
+    if sharder := sharding.active():
+        for prefix, block in sharder.blocks(module).items():
+            for name, _ in block.named_parameters(prefix):
+                tasks.append(partial(fill, name))
+                del remaining[name]
+            tasks.append(partial(sharder.shard, block))
+    return tasks + [partial(fill, name) for name in remaining]
+
+
+def _unused_parameters(network: nn.Module) -> set[Tensor]:
+    sharder = sharding.active()
+    return sharder.unused_parameters(network) if sharder else set()
+
+
+def _placeholder(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory. Unlike a meta tensor, they let a model compute its constants as it is constructed."""
+    return torch.zeros((), device=device, dtype=dtype).expand(shape)
 
 
 def _with_lora(base: Stored, down: Stored, up: Stored, scale: float) -> Stored:

@@ -14,13 +14,16 @@ from worldsvc.worker import devices
 from worldsvc.worker.memory import limits
 from worldsvc.worker.models.loading import LoadedModel
 from worldsvc.worker.models.sizing import Sizing
+from worldsvc.worker.parallel.splittable import fitting_degrees
 
 log = logging.getLogger(__name__)
+
+_MAX_SUGGESTED_DEGREE = 8  # The GPUs of one large machine.
 
 
 def check_plans(sizing: Sizing, device: torch.device, needs_session: bool, sharing: Sharing = ALONE) -> None:
     """Refuse, before anything is loaded, models whose plans do not fit."""
-    if not sizing.knows_offloaded_weights:
+    if not sizing.knows_device_weights:
         return
     try:
         _check_weights(sizing, device, sharing)
@@ -74,13 +77,31 @@ def _remedies(sizing: Sizing) -> Iterator[str]:
         yield "--dtype bfloat16"
     if _helps(sizing, fp8=True):
         yield "--fp8"
-    for mode in ("text-encoder", "components", "layers"):  # From the fastest to the smallest.
-        if _helps(sizing, offload=mode, offload_to="host" if sizing.is_gpu else "disk"):
-            yield f"--offload {mode}" if sizing.is_gpu else f"--offload {mode} --offload-to disk"
-            break
+    if not sizing.settings.parallel:
+        yield from _offload_remedy(sizing)
+    if sizing.is_gpu:  # Ranks on a CPU share one machine's memory.
+        yield from _parallel_remedy(sizing)
     if len(sizing.models) > 1:
         yield "fewer models"
     yield f"a {'card' if sizing.is_gpu else 'machine'} with more memory (see `worldsvc plan`)"
+
+
+def _offload_remedy(sizing: Sizing) -> Iterator[str]:
+    for mode in ("text-encoder", "components", "layers"):  # From the fastest to the smallest.
+        if _helps(sizing, offload=mode, offload_to="host" if sizing.is_gpu else "disk"):
+            yield f"--offload {mode}" if sizing.is_gpu else f"--offload {mode} --offload-to disk"
+            return
+
+
+def _parallel_remedy(sizing: Sizing) -> Iterator[str]:
+    mode = "fsdp" if "fsdp" in sizing.settings.parallel or sizing.settings.cuda_graphs else "tensor"
+    offload = "none" if sizing.settings.offload == "none" else "text-encoder"  # A group offloads nothing else.
+    blocks = [block for model in sizing.models for block in model.blocks]
+    for degree in range(2, _MAX_SUGGESTED_DEGREE + 1):
+        divides_blocks = all(degree in fitting_degrees(block, mode) for block in blocks)
+        if blocks and divides_blocks and _helps(sizing, parallel={mode: degree}, offload=offload):
+            yield f"--parallel {mode}={degree}"
+            return
 
 
 def _helps(sizing: Sizing, **settings: object) -> bool:

@@ -16,8 +16,9 @@ from worldsvc.sdk.adapter import Adapter, Model, Step, Values
 from worldsvc.settings import Settings
 from worldsvc.slices import Slices
 from worldsvc.state import SessionStateManager
-from worldsvc.worker.models.accelerating import accelerate
+from worldsvc.worker.models.accelerating import accelerate, compile_and_record
 from worldsvc.worker.models.dummy_inputs import dummy_inputs
+from worldsvc.worker.models.sharding import RankShare
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,22 @@ def load_models(
     settings: Settings,
     offload: Offload | None = None,
     split: Callable[[nn.Module], None] | None = None,
+    is_follower: bool = False,
 ) -> Iterator[LoadedModel]:
+    """A follower's models have only the weights that it needs for the transformers' passes."""
     for adapter in adapters:
-        with nullcontext() if offload is None else offload.loading():
+        model_settings = settings.model_copy(update={"fp8": settings.fp8 or adapter.prefers_fp8})
+        share = None if split is None else RankShare(device, model_settings, split, is_follower)
+        with offload.loading() if offload else nullcontext(), share.loading() if share else nullcontext():
             model = adapter.load(device, dtype, workspace)
         workspace.reserve(model.workspace_bytes // _head_shards(settings), device)
-        model_settings = settings.model_copy(update={"fp8": settings.fp8 or adapter.prefers_fp8})
         description = adapter.describe()
-        if split is not None:
+        if share is not None:
             description = _without_single_device_features(description)
             model.loras = None
-            is_quantised = _split_and_accelerate(model.networks, device, workspace, model_settings, split)
+            share.finish(model.networks)
+            compile_and_record(model.networks, device, workspace, model_settings)
+            is_quantised = share.is_quantised
         elif settings.moves_transformer:
             is_quantised = False
         else:
@@ -69,22 +75,6 @@ def load_models(
 def _head_shards(settings: Settings) -> int:
     """How many ranks share the attention heads. Ring attention shares tokens, perhaps unevenly, and does not count."""
     return math.prod(degree for mode, degree in settings.parallel.items() if mode not in ("guidance", "ring"))
-
-
-def _split_and_accelerate(
-    networks: nn.Module,
-    device: torch.device,
-    workspace: Workspace,
-    settings: Settings,
-    split: Callable[[nn.Module], None],
-) -> bool:
-    """fsdp shards weights that are already fused and quantised. The other modes must split the layers first."""
-    if "fsdp" in settings.parallel:
-        is_quantised = accelerate(networks, device, workspace, settings)
-        split(networks)
-        return is_quantised
-    split(networks)
-    return accelerate(networks, device, workspace, settings)
 
 
 def _without_single_device_features(description: Description) -> Description:

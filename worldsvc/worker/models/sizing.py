@@ -13,9 +13,11 @@ from torch import nn
 from worldsvc.diffusion.acceleration import is_worth_quantising
 from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.weights import movable
+from worldsvc.diffusion.weights.loading import parameter_bytes
 from worldsvc.diffusion.weights.precision import parameter_dtypes
 from worldsvc.sdk.adapter import Adapter, MemoryPlan
 from worldsvc.settings import Settings
+from worldsvc.worker.parallel.splittable import sharded_layers
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,11 @@ class PlannedModel:
         """The networks on the meta device."""
         return self.adapter.outline() if self.has_plan else None
 
+    @cached_property
+    def blocks(self) -> list[Block]:
+        modules = () if self.outline is None else self.outline.modules()
+        return [module for module in modules if isinstance(module, Block)]
+
     def movable_bytes(self, offload: str) -> list[list[int]]:
         """For each component that this mode offloads, the size of each group of layers."""
         if offload == "none" or self.outline is None:
@@ -68,20 +75,30 @@ class PlannedModel:
 
     def saved_by_fp8(self) -> int:
         """Each weight shrinks from two bytes to one, and each row gains a float32 scale."""
-        if self.outline is None or self.dtype != torch.bfloat16:
+        if self.dtype != torch.bfloat16:
             return 0
         return sum(
             layer.in_features * layer.out_features - torch.float32.itemsize * layer.out_features
-            for block in self.outline.modules()
-            if isinstance(block, Block)
+            for block in self.blocks
             for name, layer in block.named_modules()
             if isinstance(layer, nn.Linear) and is_worth_quantising(layer, name)
         )
 
+    def sharded_bytes(self, block: Block, fp8: bool) -> int:
+        """Of the block's matrices that `tensor` and `fsdp` divide among the ranks."""
+        nbytes = 0
+        for name, layer in sharded_layers(block).items():
+            is_quantised = fp8 and self.dtype == torch.bfloat16 and is_worth_quantising(layer, name)
+            nbytes += layer.weight.numel() * (1 if is_quantised else self.dtype.itemsize)
+        return nbytes
+
 
 @dataclass(frozen=True)
 class Sizing:
-    """All of a worker's models on one device. Quantities are in bytes."""
+    """All of a worker's models on one device: in a parallel group, the leader's, which is the fullest.
+
+    Quantities are in bytes.
+    """
 
     models: Sequence[PlannedModel]
     memory: int  # What the worker can use of its device.
@@ -98,7 +115,7 @@ class Sizing:
             return self
         resident = self.with_settings(offload="none")
         needed = max(self.session, budget or 0)
-        if not self.is_gpu or self.settings.parallel or resident.has_room_for(needed):
+        if not self.is_gpu or resident.has_room_for(needed):
             return resident
         offloaded = self.with_settings(offload="text-encoder")
         return offloaded if offloaded.spare > resident.spare else resident
@@ -107,13 +124,15 @@ class Sizing:
         return self.weights_while_loading <= self.memory and self.spare >= session_bytes
 
     @property
-    def knows_offloaded_weights(self) -> bool:
-        return self.settings.offload == "none" or all(model.outline is not None for model in self.models)
+    def knows_device_weights(self) -> bool:
+        """Only an outline shows which weights are offloaded or sharded."""
+        keeps_all_weights = self.settings.offload == "none" and self._weight_shards == 1
+        return keeps_all_weights or all(model.outline is not None for model in self.models)
 
     @property
     def is_complete(self) -> bool:
         """Whether the plans account for everything that will be on the device."""
-        return self.knows_offloaded_weights and not self.settings.parallel
+        return self.knows_device_weights and not self.settings.parallel
 
     @property
     def offloaded_weights(self) -> int:
@@ -121,16 +140,23 @@ class Sizing:
 
     @property
     def weights_while_loading(self) -> int:
-        """The most weights that are on the device at once. FP8 shrinks them only after loading."""
-        return self._unquantised_weights + self._fetched_weights
+        """The most weights that are on the device at once.
+
+        On one device, FP8 shrinks them only after loading. A rank of a group shrinks each block as it is read.
+        """
+        whole = self._unquantised_weights + self._fetched_weights
+        if not self.settings.parallel:
+            return whole
+        block_sizes = [parameter_bytes(block, model.dtype) for model in self.models for block in model.blocks]
+        transient = max([self._fetched_weights, *block_sizes])
+        return min(whole, self.weights_while_serving + transient)
 
     @property
     def weights_while_serving(self) -> int:
         """The weights that stay on the device."""
-        if not self.has_fp8 or self.settings.moves_transformer:
-            return self._unquantised_weights
-        quantised = (model for model in self.models if self.settings.fp8 or model.adapter.prefers_fp8)
-        return self._unquantised_weights - sum(model.saved_by_fp8() for model in quantised)
+        saved_by_fp8 = sum(model.saved_by_fp8() for model in self.models if self._quantises(model))
+        saved_by_sharding = sum(map(self._saved_by_sharding, self.models))
+        return self._unquantised_weights - saved_by_fp8 - saved_by_sharding
 
     @property
     def working(self) -> int:
@@ -158,6 +184,23 @@ class Sizing:
             return 0
         free = self.memory - self.weights_while_serving - self.working
         return session_budget(free, self.is_gpu)
+
+    def _quantises(self, model: PlannedModel) -> bool:
+        wants_fp8 = self.settings.fp8 or model.adapter.prefers_fp8
+        return wants_fp8 and self.has_fp8 and not self.settings.moves_transformer
+
+    def _saved_by_sharding(self, model: PlannedModel) -> int:
+        if self._weight_shards == 1:
+            return 0
+        sizes = [model.sharded_bytes(block, self._quantises(model)) for block in model.blocks]
+        own_share = sum(sizes) // self._weight_shards
+        gathered_block = max(sizes, default=0) if "fsdp" in self.settings.parallel else 0
+        return sum(sizes) - own_share - gathered_block
+
+    @property
+    def _weight_shards(self) -> int:
+        """How many ranks divide the blocks' matrices among them."""
+        return self.settings.parallel.get("tensor") or self.settings.parallel.get("fsdp") or 1
 
     @property
     def _unquantised_weights(self) -> int:

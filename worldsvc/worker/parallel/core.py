@@ -11,7 +11,7 @@ from torch import Tensor
 from worldsvc.diffusion.transformer.attention import Context
 from worldsvc.diffusion.transformer.block import Block, Conditions, TimeEmbedding
 from worldsvc.diffusion.transformer.model import WanTransformer
-from worldsvc.protocol.errors import StartupError, bad_input
+from worldsvc.protocol.errors import bad_input
 from worldsvc.slices import Slices
 from worldsvc.worker.parallel.group import Group, followers_among
 from worldsvc.worker.parallel.shares import Shares
@@ -25,7 +25,6 @@ class SplitTransformer:
     """Every rank has one of these. `mode` is the parallel mode, and `number` its index among the group's networks."""
 
     def __init__(self, transformer: WanTransformer, group: Group, mode: str, number: int) -> None:
-        _check(transformer, mode, group.team.size)
         self.network = transformer
         self._group = group
         self._number = number
@@ -183,14 +182,3 @@ class SplitTransformer:
         for rank in followers:
             group.send(rank, parts[rank])
         return parts[0]
-
-
-def _check(transformer: WanTransformer, mode: str, degree: int) -> None:
-    config = transformer.config
-    if mode == "ring" and config.sparse_share is not None:
-        raise StartupError("--parallel ring cannot run sparse attention; use ulysses")
-    widths = [config.num_heads, config.ffn_dim] if mode == "tensor" else [config.num_heads]
-    if mode not in ("guidance", "ring") and any(width % degree for width in widths):
-        fitting = [str(each) for each in range(2, config.num_heads + 1) if not any(width % each for width in widths)]
-        problem = f"--parallel {mode}={degree} does not divide the {config.num_heads} heads"
-        raise StartupError(f"{problem}; these degrees would: {', '.join(fitting) or 'none'}")

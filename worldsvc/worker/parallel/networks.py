@@ -6,14 +6,16 @@ import torch
 from torch import nn
 
 from worldsvc.diffusion import acceleration
+from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.transformer.contexts import rehearsing_every_length
 from worldsvc.diffusion.transformer.model import WanTransformer
 from worldsvc.diffusion.transformer.window import moved
 from worldsvc.settings import Settings
 from worldsvc.worker.parallel.core import SplitTransformer
 from worldsvc.worker.parallel.group import Group
-from worldsvc.worker.parallel.splittable import is_diffusers_transformer
+from worldsvc.worker.parallel.splittable import check_split, is_diffusers_transformer
 from worldsvc.worker.parallel.stock import SplitStockTransformer
+from worldsvc.worker.parallel.weights import ShardedWeights, keep_some_heads
 
 
 class SplitNetworks:
@@ -23,12 +25,16 @@ class SplitNetworks:
         self.group = group
         self._mode = mode
         self.parts: list[Any] = []
+        self._sharded_weights = ShardedWeights(group.team)
         acceleration.decide_together(group.first_obstacle)
         # This hook must be the first. In later ones the ranks vote, and the leader would wait alone.
         if group.rank == 0:
             acceleration.when_frozen(lambda: group.command("freeze", lambda _: None))
 
     def add(self, networks: nn.Module) -> None:
+        """Add each of a model's blocks as it is loaded, to divide its weights, and then the model's networks."""
+        if isinstance(networks, Block):
+            self._divide_weights(networks)
         for name, module in list(networks.named_modules()):
             if isinstance(module, WanTransformer):
                 self.parts.append(SplitTransformer(module, self.group, self._mode, len(self.parts)))
@@ -46,6 +52,13 @@ class SplitNetworks:
                 pass
         while True:
             self._obey_next(held)
+
+    def _divide_weights(self, block: Block) -> None:
+        check_split(block, self._mode, self.group.team.size)
+        if self._mode == "tensor":
+            keep_some_heads(block, self.group.team)
+        elif self._mode == "fsdp":
+            self._sharded_weights.shard(block)
 
     def _obey_next(self, held: dict[int, Any]) -> str:
         with self.group.failing_together():

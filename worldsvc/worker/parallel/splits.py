@@ -8,7 +8,6 @@ from torch import Tensor, distributed
 from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.transformer.workspace import Cache, Workspace
 from worldsvc.worker.parallel.group import Team
-from worldsvc.worker.parallel.weights import ShardedWeights, keep_some_heads
 
 # Axes of a cache block, and of a context's keys and values.
 TOKENS = 3
@@ -37,7 +36,6 @@ class TensorParallel(Split):
     context_axis: int | None = HEADS
 
     def install(self, block: Block) -> None:
-        keep_some_heads(block, self._team)
         block.exchange = self._attend
 
     def _attend(
@@ -71,18 +69,6 @@ class Ulysses(TensorParallel):
         result = rows.new_empty(sum(received), *rows.shape[1:])
         distributed.all_to_all_single(result, rows.contiguous(), received, sent, self._team.devices)
         return result
-
-
-class ShardedUlysses(Ulysses):
-    """Ulysses with FSDP: each rank holds only a part of the weights, which are gathered layer by layer."""
-
-    def __init__(self, team: Team) -> None:
-        super().__init__(team)
-        self._weights = ShardedWeights(team)
-
-    def install(self, block: Block) -> None:
-        super().install(block)
-        self._weights.shard(block)
 
 
 class Ring(Split):
@@ -128,4 +114,5 @@ def _attend_partly(query: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
     return output, log_sums[..., : query.shape[1]]
 
 
-SPLITS = {"guidance": Split, "tensor": TensorParallel, "ulysses": Ulysses, "fsdp": ShardedUlysses, "ring": Ring}
+# fsdp computes as Ulysses does, with weights that each half of a block gathers.
+SPLITS = {"guidance": Split, "tensor": TensorParallel, "ulysses": Ulysses, "fsdp": Ulysses, "ring": Ring}

@@ -4,7 +4,7 @@ The layers stay `nn.Linear`s of plain tensors, so they are fused, quantised and 
 DTensor and `fully_shard` would not allow that: they wrap the weights, and `fully_shard`'s hooks cannot be compiled.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor, distributed, nn
 from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.weights.loading import tensors_of
 from worldsvc.worker.parallel.group import Team, bytes_of
+from worldsvc.worker.parallel.splittable import sharded_layers
 
-# The layers that each half of a block runs, by how their names begin. Only the leader projects contexts.
+# The layers that each half of a block runs, by how their names begin.
 _HALVES = {"attend": ("self_attn.", "cross_attn.q"), "refine": ("cross_attn.o", "ffn.")}
 
 
@@ -84,13 +85,14 @@ class ShardedWeights:
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._room: dict[str, Tensor] = {}  # By the name of the layer.
+        self._room: dict[object, Tensor] = {}  # By the layer's name, shape and dtype, since models differ.
         # Its name from torch 2.13 on, and before.
         self._gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
     def shard(self, block: Block) -> None:
+        layers = sharded_layers(block)
         for half, beginnings in _HALVES.items():
-            shards = [self._shard(name, layer) for name, layer in _linear_layers(block) if name.startswith(beginnings)]
+            shards = [self._shard(name, layer) for name, layer in layers.items() if name.startswith(beginnings)]
             setattr(block, half, self._after_gathering(shards, getattr(block, half)))
 
     def _shard(self, name: str, layer: nn.Linear) -> tuple[Tensor, Tensor]:
@@ -98,9 +100,10 @@ class ShardedWeights:
         matrix = next(each for each in tensors_of(layer) if each.shape == layer.weight.shape)
         shard = bytes_of(matrix.contiguous()).chunk(self._team.size)[self._team.rank].clone()
         layer.register_buffer("shard", shard, persistent=False)  # So that it counts among the weights.
-        if name not in self._room:
-            self._room[name] = matrix.new_empty(matrix.shape)
-        matrix.data = self._room[name]
+        key = name, matrix.shape, matrix.dtype
+        if key not in self._room:
+            self._room[key] = matrix.new_empty(matrix.shape)
+        matrix.data = self._room[key]
         return bytes_of(matrix), shard
 
     def _after_gathering(self, shards: list[tuple[Tensor, Tensor]], half: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,7 +113,3 @@ class ShardedWeights:
             return half(*arguments)
 
         return run
-
-
-def _linear_layers(block: Block) -> Iterator[tuple[str, nn.Linear]]:
-    return ((name, layer) for name, layer in block.named_modules() if isinstance(layer, nn.Linear))
