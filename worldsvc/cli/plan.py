@@ -24,6 +24,7 @@ from worldsvc.worker.models.sizing import PlannedModel, Sizing
 
 
 def print_plan(settings: Settings, memory: str | None, prompt: str | None, as_json: bool) -> None:
+    settings = settings.model_copy(update={"parallel": {}})  # The plan is for one device, whatever a variable says.
     try:
         device = _this_device(settings) if memory is None else _described_device(settings, parse_bytes(memory))
         (adapter,) = find_adapters(settings.models, settings.option)
