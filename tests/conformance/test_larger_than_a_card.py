@@ -1,5 +1,7 @@
 """A model whose weights exceed one simulated card is served by a group of such cards."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -42,7 +44,7 @@ def small_card(planned):
     return Card(gib=Card.context_gib + 0.95 * weights / GIB)
 
 
-@pytest.fixture(scope="module")
+@functools.cache
 def actions_on_a_large_card(model):
     with Server(model, "--device", "cuda", *FLAGS) as server:
         return first_actions(server)
@@ -68,11 +70,12 @@ def test_one_card_refuses_it(planned, small_card):
 
 
 @pytest.mark.parametrize("mode", ["tensor", "fsdp"])
-def test_two_cards_give_a_large_cards_actions(mode, model, planned, small_card, actions_on_a_large_card):
+def test_two_cards_give_a_large_cards_actions(mode, model, planned, small_card):
+    expected = actions_on_a_large_card(model)
     flags = [*TWO_CARDS, "--parallel", f"{mode}=2", "--offload", "none", *FLAGS]
     with Server(model, *flags, card=small_card) as server:
         leader, follower = rank_reports(server)
-        np.testing.assert_allclose(first_actions(server), actions_on_a_large_card, rtol=0, atol=2e-4)
+        np.testing.assert_allclose(first_actions(server), expected, rtol=0, atol=2e-4)
     share = sizing_on(small_card, planned, **{mode: 2}).weights_while_serving
     assert leader.allocated_bytes == pytest.approx(share, rel=0.1)  # Constants come on top.
     assert follower.allocated_bytes < leader.allocated_bytes
