@@ -95,9 +95,9 @@ class SessionStateManager:
         """By how many bytes each device's total would change if `holding` were committed."""
         return self._ledger.growth(key, holding)
 
-    def dropped(self, key: str, holding: Holding) -> int:
-        """How many of its bytes on `device` the session lets go of, if `holding` is committed."""
-        return covered(self._ledger.released(key, holding))[self.device]
+    def released(self, key: str, holding: Holding) -> set[Span]:
+        """What no session would hold any more if `holding` were committed."""
+        return self._ledger.released(key, holding)
 
     def commit(self, key: str, holding: Holding | None = None) -> None:
         """Enter what a session holds in the ledger. Give `holding` if it has just been measured."""

@@ -12,6 +12,8 @@ import ctypes
 import os
 import platform
 
+WORTH_RETURNING_BYTES = 64 << 20  # Less stays with malloc, because the next step would only fault it in again.
+
 _M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import psutil
@@ -17,7 +20,6 @@ from worldsvc.client import Client, Session
 from worldsvc.metadata import session_key
 from worldsvc.testing.server import ServerProcess
 
-STEP = {"slices": 4, "slice_ms": 7}  # 28 ms.
 MIB = 1 << 20
 
 
@@ -61,54 +63,53 @@ def bench(mib: int, *flags: str) -> Iterator[Bench]:
 
 
 class Bystander:
-    """It steps on a thread and a connection of its own, for as long as it is entered."""
+    """It steps in a process of its own for as long as it is entered, so that the other client's work cannot delay it."""
 
-    def __init__(self, url: str, start: Callable[[Client], Callable[[], object]] | None = None) -> None:
-        self._url = url
-        self._start = start or _start_rolling
+    def __init__(self, url: str) -> None:
+        self._command = [sys.executable, "-m", "benchmarks.large_sessions.bystander", url]
         self._steps: list[tuple[float, float]] = []  # When each began and ended.
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run)
         self.usual = 0.0
 
-    def __enter__(self) -> "Bystander":
-        self._thread.start()
+    def __enter__(self) -> Self:
+        self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True)
+        threading.Thread(target=self._listen, daemon=True).start()
         self._wait_for_steps(30)
         self.usual = float(np.median([end - start for start, end in self._steps]))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._stopping.set()
-        self._thread.join()
+        self._process.kill()
+        self._process.wait()
 
-    def longest_since(self, moment: float) -> float:
-        """Of the steps that ended after it, only the time after it counts."""
+    @contextlib.contextmanager
+    def watching(self, event: str) -> Iterator[list[str]]:
+        """Print how long the block took, the bystander's longest step meanwhile, and the remarks that it adds."""
+        remarks: list[str] = []
         self._wait_for_steps(2)
-        return max(end - max(start, moment) for start, end in self._steps if end > moment)
+        started = time.monotonic()
+        yield remarks
+        self.report(event, started, *remarks)
 
-    def describe_since(self, moment: float) -> str:
-        seconds = time.perf_counter() - moment
-        longest = self.longest_since(moment)
-        return (
-            f"{seconds:6.2f} s; the longest other step {1000 * longest:4.0f} ms, {longest / self.usual:.2f}x the usual"
-        )
+    def report(self, event: str, started: float, *remarks: str) -> None:
+        """Of a step that began earlier, only the time since `started` counts."""
+        seconds = time.monotonic() - started
+        self._wait_for_steps(2)
+        longest = max(end - max(start, started) for start, end in self._steps if end > started)
+        other = f"the longest other step {1000 * longest:.0f} ms, {longest / self.usual:.2f}x the usual"
+        show(event, f"{seconds:.2f} s", other, *remarks)
 
     def _wait_for_steps(self, count: int) -> None:
         wanted = len(self._steps) + count
         while len(self._steps) < wanted:
-            if not self._thread.is_alive():
+            if self._process.poll() is not None:
                 raise SystemExit("the bystander's step failed")
             time.sleep(0.01)
 
-    def _run(self) -> None:
-        with Client(self._url) as client:
-            step = self._start(client)
-            while not self._stopping.is_set():
-                started = time.perf_counter()
-                step()
-                self._steps.append((started, time.perf_counter()))
+    def _listen(self) -> None:
+        for line in self._process.stdout:
+            start, end = map(float, line.split())
+            self._steps.append((start, end))
 
 
-def _start_rolling(client: Client) -> Callable[[], object]:
-    session = client.open(model="rolling")
-    return lambda: session.step(**STEP)
+def show(event: str, *results: str) -> None:
+    print(f"  {event:36}{'; '.join(results)}", flush=True)

@@ -6,17 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.large_sessions.bench import MIB, Bench, Bystander, bench
+from benchmarks.large_sessions.bench import MIB, Bench, Bystander, bench, show
 from worldsvc.client import ServiceError, Session
 from worldsvc.testing.server import until
 
 JOURNAL_LENGTH = 128
 SLOW_STEP = {"slices": 10, "slice_ms": 15}
 AGES = (4, 124, 250)
-
-
-def show(event: str, result: str) -> None:
-    print(f"  {event:34}{result}", flush=True)
 
 
 def moves(mib: int, device: str) -> None:
@@ -27,38 +23,32 @@ def moves(mib: int, device: str) -> None:
         first = on.open()
         for _ in range(JOURNAL_LENGTH - 2):  # Changes that cost nothing, up to the one that makes a snapshot due.
             first.set_prompt("")
-        started = time.perf_counter()
-        first.set_prompt("")
-        on.wait_for_snapshot(first)
-        show("a snapshot", bystander.describe_since(started))
+        with bystander.watching("a snapshot"):
+            first.set_prompt("")
+            on.wait_for_snapshot(first)
         first.close()
 
         parent = on.open()
-        started = time.perf_counter()
-        child = parent.fork()
-        answered = time.perf_counter() - started
-        on.wait_for_snapshot(child)
-        show("a fork, and its snapshot", f"{bystander.describe_since(started)}; answered in {1000 * answered:.0f} ms")
+        with bystander.watching("a fork, and its snapshot") as remarks:
+            started = time.monotonic()
+            child = parent.fork()
+            remarks.append(f"answered in {1000 * (time.monotonic() - started):.0f} ms")
+            on.wait_for_snapshot(child)
         child.close()
 
         other = on.open()
-        started = time.perf_counter()
-        parent.set_prompt("this moves the other out, and brings it back")
-        show("a move out and a move in", bystander.describe_since(started))
+        with bystander.watching("a move out and a move in"):
+            parent.set_prompt("this moves the other out, and brings it back")
         other.close()
 
         file = Path(scratch, "session")
-        started = time.perf_counter()
-        parent.export(file)
-        show("an export", bystander.describe_since(started))
+        with bystander.watching("an export"):
+            parent.export(file)
         expected = on.step(parent)
-        started = time.perf_counter()
-        parent.close()
-        show("a close", bystander.describe_since(started))
-
-        started = time.perf_counter()
-        imported = on.client.import_session(file)
-        show("an import, with its trial step", bystander.describe_since(started))
+        with bystander.watching("a close"):
+            parent.close()
+        with bystander.watching("an import, with its trial step"):
+            imported = on.client.import_session(file)
         if on.step(imported) != expected:
             raise SystemExit("the imported session gives another answer")
         show("restarts, with --hang-timeout 1", str(on.server.stats()["workers"][0]["restarts"]))
@@ -76,9 +66,9 @@ def kills(mib: int, device: str) -> None:
             on.server.kill_worker()
             until(lambda: on.server.http.get("/readyz").is_error)
             until(lambda: on.server.http.get("/readyz").is_success)
-            started = time.perf_counter()
+            started = time.monotonic()
             on.step(session, slices=0)
-            show(f"kill -9 after {age} steps of 150 ms", bystander.describe_since(started))
+            bystander.report(f"kill -9 after {age} steps of 150 ms", started)
 
 
 def small_disk(mib: int, device: str) -> None:
@@ -100,10 +90,8 @@ def small_disk(mib: int, device: str) -> None:
         else:
             end = "the journal is not bounded"
         warnings = on.server.log.count("WARNING")
-        show(
-            "a disk too small for a snapshot",
-            f"steps {late / early:.2f}x; {written:.0f} B a step; {warnings} warning; {end}",
-        )
+        results = f"steps {late / early:.2f}x", f"{written:.0f} bytes written a step", f"{warnings} warning", end
+        show("a disk too small for a snapshot", *results)
 
 
 def persistence(mib: int, device: str) -> None:
@@ -116,9 +104,8 @@ def persistence(mib: int, device: str) -> None:
             seconds = _mean_step(on, session, 3 * JOURNAL_LENGTH)
             written = (on.written_bytes() - before) / (3 * JOURNAL_LENGTH)
         plain = plain or seconds
-        show(
-            flag, f"{1000 * seconds:.1f} ms a step ({seconds / plain - 1:+.1%}); {written / MIB:.1f} MiB written a step"
-        )
+        cost = f"{1000 * seconds:.1f} ms a step, {seconds / plain - 1:+.1%}"
+        show(flag, cost, f"{written / MIB:.1f} MiB written a step")
 
 
 def _mean_step(on: Bench, session: Session, steps: int) -> float:

@@ -2,14 +2,12 @@
 
 import asyncio
 import io
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.large_sessions.bench import Bystander, bench
-from benchmarks.large_sessions.events import show
 from worldsvc.client import AsyncClient
 
 SENDERS = 32
@@ -19,10 +17,9 @@ def run(device: str) -> None:
     for name, file in {"photos of 12 MP": _photo(), "PNGs of 8000x8000": _blank_png()}.items():
         with bench(1, "tabletop", f"--device={device}") as on, Bystander(on.server.url) as bystander:
             before = _peak_mib(on.server.process.pid)
-            started = time.perf_counter()
-            asyncio.run(_open_all(on.server.url, file))
-            growth = _peak_mib(on.server.process.pid) - before
-            show(f"{SENDERS} {name}", f"{bystander.describe_since(started)}; the server's peak +{growth} MiB")
+            with bystander.watching(f"{SENDERS} {name}") as remarks:
+                asyncio.run(_open_all(on.server.url, file))
+                remarks.append(f"the server's peak grew by {_peak_mib(on.server.process.pid) - before} MiB")
 
 
 async def _open_all(url: str, file: bytes) -> None:

@@ -117,7 +117,7 @@ def test_a_stream_resumes_after_a_dropped_socket(client):
 
 @pytest.mark.slow
 def test_a_short_stress_run():
-    command = [sys.executable, "-m", "benchmarks.stress", "--kills", "10", "--seed", "1"]
+    command = [sys.executable, "-m", "benchmarks.stress", "--kills", "10", "--seed", "1", "--large-mib", "70"]
     # It compares bit for bit, which batches do not promise on every CPU.
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment(WORLDSVC_MAX_BATCH="1"))
     assert result.returncode == 0 and "equal the undisturbed run" in result.stdout, result.stderr

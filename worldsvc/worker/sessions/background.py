@@ -2,22 +2,26 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
 
+from worldsvc import allocator
 from worldsvc.slices import Slices, T, wait_for
-from worldsvc.state import SessionStateManager, copies
+from worldsvc.state import SessionStateManager, copies, device_bytes
 from worldsvc.state.flights import Flight
+from worldsvc.state.ledger import Holding
 from worldsvc.worker.sessions.staging import Staging
 
 P = ParamSpec("P")
 Reader = Callable[[Staging, str, Tensor], T]  # It is given each tensor with its name.
 
 _AWAITED_THREADS = 16
+_PAUSE_S = 0.002  # malloc's lock is not fair.
 
 
 class Background:
@@ -30,6 +34,7 @@ class Background:
         # Snapshots that no client waits for go one at a time. Small ones must not queue behind gigabytes.
         self.large_snapshots = ThreadPoolExecutor(1, "large-snapshots")
         self.small_snapshots = ThreadPoolExecutor(1, "small-snapshots")
+        self._freeing = ThreadPoolExecutor(1, "freeing")
         self._change_lock = threading.Lock()
         self._next_change: Future[None] = Future()
 
@@ -47,7 +52,7 @@ class Background:
             self._next_change = Future()
         change.set_result(None)
 
-    def begin_flight(self, key: str, tensors: Mapping[str, Tensor] | None = None) -> Flight:
+    def begin_flight(self, key: str, tensors: Mapping[str, Any] | None = None) -> Flight:
         """The tensors count against the budget until they have been read, even if the session drops them."""
         flight = Flight(key, tensors or {})
         self._manager.flights.add(flight)
@@ -63,8 +68,29 @@ class Background:
 
     def abandon(self, key: str) -> None:
         """Stop all that is being copied for a session."""
-        for flight in [each for each in self._manager.flights if each.key == key]:
+        for flight in [each for each in self._manager.flights.copy() if each.key == key]:
             self._end(flight)
+
+    @contextlib.contextmanager
+    def freeing(self, key: str, holding: Holding) -> Iterator[None]:
+        """For a block that leaves a session with only `holding`. Much host memory is then freed by another thread.
+
+        Giving gigabytes back to the kernel takes a tenth of a second or more.
+        """
+        released = [span for span in self._manager.released(key, holding) if span.device == "cpu"]
+        if sum(span.nbytes for span in released) < allocator.WORTH_RETURNING_BYTES:
+            yield
+            return
+        flight = self.begin_flight("", {str(number): span.owner for number, span in enumerate(released)})
+        del released
+        try:
+            yield
+        finally:
+            self._manager.reset_peak("cpu")
+            self._freeing.submit(self._free, flight)
+
+    def wait_until_freed(self) -> Slices[None]:
+        return wait_for(self._freeing.submit(lambda: None))
 
     def read(self, flight: Flight, reader: Reader[T], pool: ThreadPoolExecutor | None = None) -> Slices[dict[str, T]]:
         """Have another thread call `reader` with each of the flight's tensors, whole."""
@@ -88,6 +114,19 @@ class Background:
             flight.release(name)
             self.announce_change()
         return results
+
+    def _free(self, flight: Flight) -> None:
+        """In portions, because every thread's malloc waits while memory is given back."""
+        unreturned = 0
+        for name in flight.names():
+            unreturned += sum(device_bytes(flight.tensor(name)).values())
+            flight.release(name)
+            if unreturned >= allocator.WORTH_RETURNING_BYTES:
+                allocator.release_freed_memory()
+                unreturned = 0
+                time.sleep(_PAUSE_S)
+        allocator.release_freed_memory()
+        self._end(flight)
 
     def _end(self, flight: Flight) -> None:
         flight.abandon()

@@ -6,6 +6,7 @@ from worldsvc.metadata import SessionMetadata
 from worldsvc.sdk.adapter import Model, Step
 from worldsvc.slices import Slices, Turn
 from worldsvc.state import SessionStateManager, device_bytes
+from worldsvc.state.accounting import covered
 from worldsvc.state.ledger import Holding
 from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Change, Snapshot
@@ -109,7 +110,8 @@ class Committer:
 
     def _enter(self, session: WorkerSession, holding: Holding, is_usual: bool) -> None:
         if is_usual:
-            session.turnover_bytes = max(session.turnover_bytes, self._manager.dropped(session.key, holding))
+            dropped = covered(self._manager.released(session.key, holding))[self._manager.device]
+            session.turnover_bytes = max(session.turnover_bytes, dropped)
         self._room.commit(session.key, holding)
 
     def _journal(self, session: WorkerSession, change: Change) -> Slices[None]:

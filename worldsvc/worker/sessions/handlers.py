@@ -161,9 +161,9 @@ class SessionHandlers:
         return Done()
 
     def close(self, request: requests.CloseSession) -> Slices[Done]:
-        """The session is gone when this returns. Its files are gone when the result has run."""
+        """The session is gone when this returns. Its files and its memory are gone when the result has run."""
         self.tiers.drop(request.key)
-        return self._delete_files()
+        return self._clear_away()
 
     def disconnect(self, request: requests.Disconnect) -> Done:
         if session := self.manager.find(request.key, WorkerSession):
@@ -205,8 +205,9 @@ class SessionHandlers:
         if self._is_strict:
             yield from self.background.run(self.store.sync, key)
 
-    def _delete_files(self) -> Slices[Done]:
+    def _clear_away(self) -> Slices[Done]:
         yield from self.background.run(self.store.tidy)
+        yield from self.background.wait_until_freed()
         return Done()
 
     def _step_output(self, session: WorkerSession, timing: Timing) -> StepOutput:

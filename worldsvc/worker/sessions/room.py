@@ -75,7 +75,8 @@ class Room:
 
     def commit(self, key: str, holding: Holding) -> None:
         """The bytes that were reserved are the session's now. It stays where it is until `release`."""
-        self._manager.commit(key, holding)
+        with self._background.freeing(key, holding):
+            self._manager.commit(key, holding)
         for device in self._manager.budgets:
             self._manager.reserve(key, 0, device)
 

@@ -11,6 +11,7 @@ from worldsvc import allocator
 from worldsvc.slices import Slices
 from worldsvc.state import SessionStateManager, copies, trees
 from worldsvc.state.flights import AbandonedError, Flight
+from worldsvc.state.ledger import Holding
 from worldsvc.storage.records import Blob, Snapshot
 from worldsvc.storage.sessions import SessionStore
 from worldsvc.worker.memory.lending import Lender
@@ -22,8 +23,6 @@ from worldsvc.worker.sessions.snapshots import Snapshots
 from worldsvc.worker.sessions.staging import Staging
 
 Divide = Callable[[Tensor, int], Tensor]  # Gives a team of ranks their parts of a tensor, and returns this rank's.
-
-_WORTH_RETURNING_BYTES = 64 << 20  # Less stays with malloc, because the next step would only fault it in again.
 
 
 class Tiers:
@@ -119,7 +118,8 @@ class Tiers:
         """Free all that it holds in memory. Only the disk has it afterwards."""
         self._background.abandon(session.key)
         self._store.abandon(session.key)
-        self._manager.unload(session.key)
+        with self._background.freeing(session.key, Holding()):
+            self._manager.unload(session.key)
         session.tier = "disk"
         session.start_inputs = {}
         session.last_outputs = None
@@ -142,7 +142,7 @@ class Tiers:
 
     def return_freed_memory(self) -> None:
         """If sessions have let go of much host memory, give it to the kernel. malloc would keep it."""
-        if self._manager.below_peak("cpu") >= _WORTH_RETURNING_BYTES:
+        if self._manager.below_peak("cpu") >= allocator.WORTH_RETURNING_BYTES:
             allocator.release_freed_memory()
             self._manager.reset_peak("cpu")
 
