@@ -141,8 +141,12 @@ class SessionStateManager:
     # Budgets and reservations.
 
     def reserve(self, key: str, nbytes: int, device: str | None = None) -> None:
-        """Set bytes aside for a running operation, by default on `device`. Even 0 keeps its session from moving."""
+        """Set bytes aside for a running operation, by default on `device`. That also pins its session."""
         self._reservations.setdefault(key, {})[device or self.device] = nbytes
+
+    def pin(self, key: str) -> None:
+        """Keep a session from being moved, until its reservation is ended."""
+        self._reservations.setdefault(key, {})
 
     def reserved(self, device: str, key: str | None = None) -> int:
         """For one operation, or for all. Any thread may ask."""

@@ -63,7 +63,7 @@ def bench(mib: int, *flags: str) -> Iterator[Bench]:
 
 
 class Bystander:
-    """It steps in a process of its own for as long as it is entered, so that the other client's work cannot delay it."""
+    """It steps in a process of its own for as long as it is entered, so that no other client delays it."""
 
     def __init__(self, url: str) -> None:
         self._command = [sys.executable, "-m", "benchmarks.large_sessions.bystander", url]
@@ -88,15 +88,22 @@ class Bystander:
         self._wait_for_steps(2)
         started = time.monotonic()
         yield remarks
-        self.report(event, started, *remarks)
-
-    def report(self, event: str, started: float, *remarks: str) -> None:
-        """Of a step that began earlier, only the time since `started` counts."""
         seconds = time.monotonic() - started
+        show(event, f"{seconds:.2f} s", self._describe_longest(self._steps_since(started)), *remarks)
+
+    def report_recovery(self, event: str, started: float) -> None:
+        """The bystander's first step includes its own recovery, so that is given apart."""
+        seconds = time.monotonic() - started
+        (_, back), *later = self._steps_since(started)
+        show(event, f"{seconds:.2f} s", f"the other is back in {back - started:.2f} s", self._describe_longest(later))
+
+    def _steps_since(self, moment: float) -> list[tuple[float, float]]:
         self._wait_for_steps(2)
-        longest = max(end - max(start, started) for start, end in self._steps if end > started)
-        other = f"the longest other step {1000 * longest:.0f} ms, {longest / self.usual:.2f}x the usual"
-        show(event, f"{seconds:.2f} s", other, *remarks)
+        return [(start, end) for start, end in self._steps if end > moment]
+
+    def _describe_longest(self, steps: list[tuple[float, float]]) -> str:
+        longest = max(end - start for start, end in steps)
+        return f"the longest other step {1000 * longest:.0f} ms, {longest / self.usual:.2f}x the usual"
 
     def _wait_for_steps(self, count: int) -> None:
         wanted = len(self._steps) + count

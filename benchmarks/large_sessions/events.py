@@ -20,9 +20,7 @@ def moves(mib: int, device: str) -> None:
     budget = f"{device}={mib + mib // 10 + 8}MiB"
     flags = f"--device={device}", "--hang-timeout=1", f"--memory-budget={budget}"
     with bench(mib, *flags) as on, Bystander(on.server.url) as bystander, tempfile.TemporaryDirectory() as scratch:
-        first = on.open()
-        for _ in range(JOURNAL_LENGTH - 2):  # Changes that cost nothing, up to the one that makes a snapshot due.
-            first.set_prompt("")
+        first = _open_one_change_before_a_snapshot(on)
         with bystander.watching("a snapshot"):
             first.set_prompt("")
             on.wait_for_snapshot(first)
@@ -68,14 +66,18 @@ def kills(mib: int, device: str) -> None:
             until(lambda: on.server.http.get("/readyz").is_success)
             started = time.monotonic()
             on.step(session, slices=0)
-            bystander.report(f"kill -9 after {age} steps of 150 ms", started)
+            bystander.report_recovery(f"kill -9 after {age} steps of 150 ms", started)
 
 
 def small_disk(mib: int, device: str) -> None:
+    with bench(mib, f"--device={device}", "--no-persist") as on:
+        session = on.open()
+        for _ in range(JOURNAL_LENGTH):
+            on.step(session, slices=0)
+        plain = _mean_step(on, session, 40)
     with bench(mib, f"--device={device}", f"--memory-budget=disk={mib * 3 // 4}MiB") as on:
         session = on.open()
-        early = _mean_step(on, session, 40)
-        for _ in range(JOURNAL_LENGTH - 40):
+        for _ in range(JOURNAL_LENGTH):
             on.step(session, slices=0)
         before = on.written_bytes()
         late = _mean_step(on, session, 40)
@@ -90,7 +92,7 @@ def small_disk(mib: int, device: str) -> None:
         else:
             end = "the journal is not bounded"
         warnings = on.server.log.count("WARNING")
-        results = f"steps {late / early:.2f}x", f"{written:.0f} bytes written a step", f"{warnings} warning", end
+        results = f"steps {late / plain:.2f}x", f"{written:.0f} bytes written a step", f"{warnings} warning", end
         show("a disk too small for a snapshot", *results)
 
 
@@ -106,6 +108,18 @@ def persistence(mib: int, device: str) -> None:
         plain = plain or seconds
         cost = f"{1000 * seconds:.1f} ms a step, {seconds / plain - 1:+.1%}"
         show(flag, cost, f"{written / MIB:.1f} MiB written a step")
+
+
+def _open_one_change_before_a_snapshot(on: Bench) -> Session:
+    """If memory is slow to come, opening takes so long that a snapshot is due at once. Then it tries again."""
+    for _ in range(5):
+        session = on.open()
+        for _ in range(JOURNAL_LENGTH - 2):
+            session.set_prompt("")
+        if not any((on.folder / "tensors").iterdir()):
+            return session
+        session.close()
+    raise SystemExit("every session had a snapshot too early")
 
 
 def _mean_step(on: Bench, session: Session, steps: int) -> float:

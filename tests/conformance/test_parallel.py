@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -112,6 +113,22 @@ def test_sessions_spill_and_outlive_a_dead_rank(modes):
             for name in "abc":
                 assert_matches(robot.infer(name, **observation(index, newest_only=True)), index, "streaming")
         until(lambda: server.stats()["workers"][0]["restarts"] == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modes", ["guidance", "ulysses", pytest.param("ring", marks=pytest.mark.long)])
+def test_a_restored_cache_goes_back_to_its_ranks(modes):
+    with Server(CHECKPOINT, *split(modes), "--no-persist") as server, Client(server.url) as client:
+        session = client.open()
+        for index in range(2):
+            session.step(**observation(index))
+        with tempfile.NamedTemporaryFile() as file:
+            session.export(file.name)
+            restored = client.import_session(file.name)
+        for each in (session, restored):
+            assert_matches(each.step(**observation(2)).actions, 2)
+        before, after = (server.session(each.id)["nbytes"] for each in (session, restored))
+        assert after == pytest.approx(before, rel=0.02) and len(after) == 2
 
 
 @pytest.mark.slow

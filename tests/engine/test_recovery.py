@@ -1,3 +1,4 @@
+import io
 import resource
 import signal
 import subprocess
@@ -202,3 +203,37 @@ def test_a_full_disk_fails_a_step_and_loses_nothing():
         assert robot.infer("a").item() == 2
         server.kill_worker()
         assert robot.infer("a").item() == 3
+
+
+@pytest.mark.slow
+def test_h264_timestamps_go_on_across_a_restart_and_in_a_fork(tmp_path):
+    import av
+
+    def timestamps(server, session, number):
+        with server.robot("/v1/session") as wire:
+            request = {"type": "step", "session": session, "step": number, "inputs": {"actions": MOVE}}
+            frames = wire.ask(request | {"format": "h264"})["outputs"]["frames"]
+        with av.open(io.BytesIO(frames["init"] + frames["fragment"])) as container:
+            return [round(frame.time * 30) for frame in container.decode(video=0)]
+
+    with Server("--state-dir", tmp_path) as server, Client(server.url) as client:
+        session = client.open(image=IMAGE)
+        assert timestamps(server, session.id, 0) == [0, 1, 2, 3]
+        session.set_prompt("a change without frames")
+        fork = session.fork()
+    with Server("--state-dir", tmp_path) as server:
+        assert [timestamps(server, each.id, 1) for each in (session, fork)] == [[4, 5, 6, 7]] * 2
+
+
+@pytest.mark.slow
+def test_a_request_in_flight_at_a_crash_does_not_wait_for_anothers_second_try(tmp_path):
+    with Server(PUPPET, "tabletop") as server, server.robot() as slow, Client(server.url) as client:
+        other = client.open(model="tabletop", image=IMAGE)
+        hold(slow, "a", tmp_path / "gate", one_slice=False)
+        with other.stream() as stream:
+            stream.push(actions=MOVE)
+            first = next(stream)
+            server.kill_worker()
+            assert any(chunk.index > first.index + 10 for chunk in stream)
+        (tmp_path / "gate").touch()
+        assert slow.receive()["actions"].item() == 1

@@ -140,6 +140,40 @@ def test_bytes_in_flight_are_counted_and_only_their_own_session_waits_for_room(t
     assert local.stats()["in_flight"] == 0 and not local.mover.moves
 
 
+def test_requests_that_wait_for_room_do_not_keep_each_other_busy(tmp_path):
+    budgets = {"cpu": 2 * SESSION_BYTES, "disk": MIB}
+    local = LocalWorker(tmp_path, BALLAST, memory_budget=budgets, persist=False)
+    for session in ("unstorable", "running"):
+        local.open(session)
+    local.send_step("running", slices=10**9)
+    local.run(until=lambda: local.manager.reservations)
+    for session in ("b", "c"):
+        local.send_open(session)
+    for _ in range(200):
+        local.worker.scheduler.run_slice()
+    assert not local.worker.scheduler._ready
+
+
+def test_a_session_moves_out_while_it_is_exported(tmp_path, disk):
+    local = start(tmp_path, ["large"], room=SESSION_BYTES)
+    export = send_export(local, tmp_path)
+    with disk:
+        local.run(until=disk.reached.is_set)
+        opening = local.send_open("newcomer")
+        local.run(until=lambda: opening in local.replies)
+    assert not failed(local.answer(export)) and local.tiers() == {"large": "disk", "newcomer": "device"}
+
+
+def test_a_fork_spares_a_new_session_that_has_taken_its_childs_id(tmp_path):
+    local = start(tmp_path, ["large"])
+    local.step("large")
+    fork = send_fork(local, tmp_path)
+    local.worker.scheduler.run_slice()
+    local.close("twin")
+    local.open("twin")
+    assert fork in local.replies and local.step("twin")["actions"].item() == 1
+
+
 def test_a_small_session_stays_where_a_large_one_must_move_anyway(tmp_path):
     local = start(tmp_path, ["small", "large"], room=SESSION_BYTES + MIB)
     local.step("small")

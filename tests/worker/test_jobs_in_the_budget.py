@@ -72,3 +72,13 @@ def test_a_job_that_makes_a_step_run_out_of_memory_gives_way_and_repeats_no_fram
     assert call not in local.replies and local.stats()["set_aside"] == 0
     local.disconnect("a")
     assert frames_until_finished(local, call) == list(range(1, 13))
+
+
+def test_a_session_that_fits_only_without_the_job_does_not_wait_for_its_end(local, monkeypatch):
+    monkeypatch.setattr(local.loaded.model, "job_bytes", lambda request: 2 * SESSION_BYTES)
+    local.disconnect("a")
+    reports = local.job(local.job_request("0"))
+    assert isinstance([next(reports), next(reports)][1], JobFrames) and local.tiers() == {"a": "disk"}
+    assert local.step("a")["actions"].item() == 1
+    local.disconnect("a")
+    assert frames_until_finished(local, local.send(AdvanceJob("job"))) == list(range(1, 13))

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from worldsvc.clock import Clock, Moment
-from worldsvc.slices import Offer
+from worldsvc.slices import Offer, Turn
 from worldsvc.worker.scheduling.lane import Lane, Task
 from worldsvc.worker.scheduling.scheduler import JOB_SHARE, JOBS, LINGER_S, LIVE_SLICES_AHEAD, SHORT_SLICE_S, Scheduler
 
@@ -68,6 +68,34 @@ def test_later_arrivals_do_not_hold_up_an_offer():
         lane.tasks.append(Task(str(number), iter(())))
         lane.run_slice()
     assert oldest not in lane.tasks
+
+
+def replay(bench, name, changes, seconds):
+    for _ in range(changes):
+        yield Turn.GIVE_WAY
+        bench.now += seconds
+        bench.ran.append(name)
+
+
+def test_a_step_that_could_be_batched_waits_for_one_change_of_a_replay():
+    def step():
+        yield Offer("kind", None, None)
+        bench.ran.append("s")
+
+    bench = Bench()
+    bench.scheduler = Scheduler(lambda: bench.now, max_batch=16)
+    bench.scheduler.add("model", Task("s", step()))
+    bench.scheduler.add("model", Task("R", replay(bench, "R", 100, 0.1)))
+    bench.run(6)
+    assert "s" in bench.ran[:2]
+
+
+def test_a_short_replay_and_a_long_one_share_the_time():
+    bench = Bench()
+    bench.scheduler.add("model", Task("R", replay(bench, "R", 100, 0.1), pause=None))
+    bench.scheduler.add("model", Task("r", replay(bench, "r", 100, 0.021), pause=None))
+    bench.run(14)
+    assert "".join(bench.ran) == "RrrrrrRrrrrr"
 
 
 class Gpu(Clock):

@@ -147,7 +147,7 @@ class SessionStore:
             self._discard(path)
             if key in self._unreadable:
                 del self._unreadable[key]
-                self._give_up_strays()
+                self._release_orphans()
 
     @property
     def has_trash(self) -> bool:
@@ -171,7 +171,7 @@ class SessionStore:
                 yield path.stem, history
         self._trash.update(self._journals.glob("*.partial"))
         self._trash.update(each for each in self._journals.glob("*.unsynced") if each.stem not in self._files)
-        self._give_up_strays()
+        self._release_orphans()
         with contextlib.suppress(OSError):
             sync_folder(self._folder)
         self.tidy()
@@ -344,12 +344,12 @@ class SessionStore:
             if path in self._trash and delete(path):
                 self._trash.discard(path)
 
-    def _give_up_strays(self) -> None:
+    def _release_orphans(self) -> None:
         """A journal that cannot be read now, or is a later release's, may need any of them."""
         named = [names for names in self._unreadable.values() if names is not None]
         if len(named) == len(self._unreadable):
             with contextlib.suppress(OSError):
-                self.tensors.give_up_strays(spared=set().union(*named))
+                self.tensors.release_orphans(spared=set().union(*named))
 
     def _check_budget(self, needed: int, share: float, is_counted: bool = False) -> None:
         used = self.nbytes - needed if is_counted else self.nbytes

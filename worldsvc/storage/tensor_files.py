@@ -69,7 +69,7 @@ class TensorFiles:
         with self._lock:
             return self._unclaimed.copy()
 
-    def give_up_strays(self, spared: Collection[str]) -> None:
+    def release_orphans(self, spared: Collection[str]) -> None:
         """Count files that nobody has ever claimed among the unclaimed."""
         files = {path.name for path in self.folder.iterdir()}
         with self._lock:

@@ -114,7 +114,7 @@ class Worker:
 
     def tidy_up(self) -> None:
         """There has been no work for a while."""
-        self.sessions.background.awaited.submit(self.sessions.store.tidy)
+        self.sessions.files.tidy_soon()
         devices.release_memory(self.device)
         if self._split is not None:
             self._split.group.command("rest", lambda _: None)  # It tells the followers what they may let go of.

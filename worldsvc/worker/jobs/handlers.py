@@ -55,13 +55,15 @@ class JobHandlers:
         self._lender = lender
         self.running: dict[str, RunningJob] = {}
         self._attempts: dict[str, Generation] = {}  # Of the jobs that hold memory.
-        retries.displace_jobs = self.displace
+        self._peaks: dict[str, int] = {}  # What each job reserves.
+        room.displace_jobs = self.displace
+        retries.displace_jobs = self._displace_for_good
 
     def start(self, start: StartJob) -> RunningJob:
         """Nothing is computed until `advance`."""
         earlier = self.running.get(start.key)  # The job's videos so far, whose costs add up.
         timing = earlier.timing if earlier else Timing()
-        generation = self._run(start, timing, has_room=earlier is not None)
+        generation = self._run(start, timing)
         job = RunningJob(start, generation, timing, peak_bytes=earlier.peak_bytes if earlier else 0)
         self.running[start.key] = job
         return job
@@ -87,6 +89,7 @@ class JobHandlers:
         try:
             job.generation.close()  # It runs the model's own clean-up, which may raise.
         finally:
+            self._peaks.pop(key, None)
             self._room.release(key)
             self._lender.resume_after(key)
             if self._device.type == "cpu" and not self.running:
@@ -104,7 +107,7 @@ class JobHandlers:
         return Done()
 
     def displace(self) -> bool:
-        """A session has run out of memory, so a job has taken more than it reserved. Says whether one was running."""
+        """A session needs what a job holds. The job waits for room, and starts over. Says whether one was running."""
         attempts = list(self._attempts.items())
         self._attempts.clear()
         for key, attempt in attempts:
@@ -112,15 +115,20 @@ class JobHandlers:
             self._room.release(key)
         return bool(attempts)
 
-    def _run(self, start: StartJob, timing: Timing, has_room: bool) -> Generation:
-        """A job that has been displaced waits for the whole budget, and then passes over what it has reported."""
+    def _displace_for_good(self) -> bool:
+        """A session has run out of memory, so a job has taken more than it reserved. Next it asks for everything."""
+        self._peaks |= dict.fromkeys(self._attempts, self._ready.budgets[str(self._device)])
+        return self.displace()
+
+    def _run(self, start: StartJob, timing: Timing) -> Generation:
         key = start.key
         resumable = Resumable(partial(self._generate, start, timing))
-        nbytes = 0 if has_room else bytes_to_reserve(start.request, self._ready, self._device)
+        has_room = key in self._peaks  # From the job's last video.
+        self._peaks.setdefault(key, bytes_to_reserve(start.request, self._ready, self._device))
         while True:
-            if nbytes:
+            if self._peaks[key] and not has_room:
                 with timing.aside("queue"):
-                    yield from self._room.reserve_for_job(key, nbytes)
+                    yield from self._room.reserve_for_job(key, self._peaks[key])
                 yield Turn.TAKE
             self._prepare_memory(key)
             attempt = self._retries.run(resumable, f"job {start.name!r}", _is_not_live, timing, is_job=True)
@@ -132,7 +140,7 @@ class JobHandlers:
             if not is_displaced:
                 return
             timing.start_over()
-            nbytes = self._ready.budgets[str(self._device)]
+            has_room = False
 
     def _prepare_memory(self, key: str) -> None:
         self._lender.suspend_for(key)  # A job's peak is only an estimate.

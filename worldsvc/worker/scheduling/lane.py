@@ -32,6 +32,7 @@ class Task:
     run_batch: Callable[[Attempt], Slices[Any]] = lambda attempt: attempt()  # For a batch that it leads.
     pause: Pause = Turn.TAKE  # What it last yielded. With None, it begins without a turn.
     lane: str = ""
+    seconds: float = 0  # The host's, in its turns so far.
     has_ended: bool = False
     batch_candidates: "set[Task] | None" = None  # The tasks that were waiting when it reached its offer.
 
@@ -68,6 +69,15 @@ class Lane:
         self._batch: Slices[None] | None = None
         self._members: list[Task] = []
 
+    def add(self, task: Task) -> None:
+        """At the back. Tasks that give way share the time, so a short replay does not wait for a long one."""
+        place = len(self.tasks)
+        while place and task.pause is self.tasks[place - 1].pause is Turn.GIVE_WAY:
+            if self.tasks[place - 1].seconds <= task.seconds:
+                break
+            place -= 1
+        self.tasks.insert(place, task)
+
     def run_slice(self) -> tuple[Moment, Moment, list[Task]]:
         """Returns its start, its end, and the tasks that have left the lane."""
         tasks = self._members or self._choose()
@@ -82,9 +92,12 @@ class Lane:
         end = self._clock.mark()
         for task in tasks:
             task.timing.end_slice(end)
+            task.seconds += end.marked - start.marked
         leaving = [task for task in tasks if task.gives_up_turn]
         for task in leaving:
             self.tasks.remove(task)
+            if self.tasks and self.tasks[0].batch_candidates:  # A replay may come back often, and never with an offer.
+                self.tasks[0].batch_candidates.discard(task)
         return start, end, leaving
 
     def remove(self, task: Task) -> None:

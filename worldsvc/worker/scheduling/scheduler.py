@@ -21,6 +21,7 @@ LINGER_S = 0.005  # A client in lock-step asks again at once, and a job's slice 
 LIVE_SLICES_AHEAD = 3  # How many a GPU may have queued, where other work could want its turn.
 SHORT_SLICE_S = 0.01  # A job may queue a second slice on a GPU only while its slices are shorter than this.
 _JOB_SLICES_REMEMBERED = 16
+_MOST_SLICES_WITHOUT_TURN = 64  # In a row, so that they can never starve the lanes.
 
 
 class CancelledError(ServiceError):
@@ -64,6 +65,7 @@ class Scheduler:
         self._ready: deque[Task] = deque()  # Tasks without a turn that can go on. Other threads append to it.
         self.on_ready: Callable[[], None] = lambda: None  # Called by such a thread, to end the wait that `delay` gave.
         self._in_flight: deque[_Slice] = deque()
+        self._slices_without_turn = 0
         self._job_credit = 0.0
         self._job_slice_seconds: deque[float] = deque(maxlen=_JOB_SLICES_REMEMBERED)
         self._slice_started: float | None = None
@@ -115,9 +117,11 @@ class Scheduler:
 
     def run_slice(self) -> None:
         self._slice_started = self._clock.now()
-        if self._ready:
+        if self._ready and not (self._lanes and self._slices_without_turn >= _MOST_SLICES_WITHOUT_TURN):
+            self._slices_without_turn += 1
             self._run_without_turn(self._ready.popleft())
         else:
+            self._slices_without_turn = 0
             self._run_in_a_lane()
         self._slice_started = None
 
@@ -129,7 +133,7 @@ class Scheduler:
             task.pause.future.add_done_callback(partial(self._wake, weakref.ref(task)))
         elif isinstance(task.pause, Turn):
             level = min((other.seconds for other in self._live().values()), default=0.0)
-            self._lanes.setdefault(task.lane, Lane(level, self._max_batch, self._clock)).tasks.append(task)
+            self._lanes.setdefault(task.lane, Lane(level, self._max_batch, self._clock)).add(task)
         else:
             self._ready.append(task)
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, ParamSpec
 
 import torch
@@ -30,11 +31,11 @@ class Background:
     def __init__(self, manager: SessionStateManager) -> None:
         self._manager = manager
         self._device = torch.device(manager.device)
-        self.awaited = ThreadPoolExecutor(_AWAITED_THREADS, "storage")
+        self.awaited = self._pool(_AWAITED_THREADS, "storage")
         # Snapshots that no client waits for go one at a time. Small ones must not queue behind gigabytes.
-        self.large_snapshots = ThreadPoolExecutor(1, "large-snapshots")
-        self.small_snapshots = ThreadPoolExecutor(1, "small-snapshots")
-        self._freeing = ThreadPoolExecutor(1, "freeing")
+        self.large_snapshots = self._pool(1, "large-snapshots")
+        self.small_snapshots = self._pool(1, "small-snapshots")
+        self._freeing = self._pool(1, "freeing")
         self._change_lock = threading.Lock()
         self._next_change: Future[None] = Future()
 
@@ -105,6 +106,11 @@ class Background:
             flight.release(name)
         flight.check()
         return results
+
+    def _pool(self, threads: int, name: str) -> ThreadPoolExecutor:
+        """CUDA's current device is a thread's own. Left at 0, it would take a context on that GPU too."""
+        choose_device = partial(torch.cuda.set_device, self._device) if self._device.type == "cuda" else None
+        return ThreadPoolExecutor(threads, name, choose_device)
 
     def _read_all(self, flight: Flight, names: list[str], reader: Reader[T]) -> dict[str, T]:
         staging = Staging(self._device, flight.check)

@@ -10,9 +10,9 @@ from worldsvc.state.accounting import covered
 from worldsvc.state.ledger import Holding
 from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Change, Snapshot
-from worldsvc.storage.sessions import SessionStore
 from worldsvc.timing import Timing
 from worldsvc.worker.sessions.changes import ChangeRunner, check_outputs, check_state
+from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.restoring import Restorer
 from worldsvc.worker.sessions.room import Room
@@ -28,7 +28,7 @@ class Committer:
         manager: SessionStateManager,
         room: Room,
         tiers: Tiers,
-        store: SessionStore,
+        files: SessionFiles,
         snapshots: Snapshots,
         runner: ChangeRunner,
         restorer: Restorer,
@@ -37,7 +37,7 @@ class Committer:
         self._manager = manager
         self._room = room
         self._tiers = tiers
-        self._store = store
+        self._files = files
         self._snapshots = snapshots
         self._runner = runner
         self._restorer = restorer
@@ -67,7 +67,9 @@ class Committer:
             if self._persists:
                 yield from self._journal(session, change)
 
-        self._enter(session, holding, is_usual=change.op == "step")
+        if change.op == "step":
+            self._note_dropped_bytes(session, holding)
+        self._room.hand_over(session.key, holding)
         session.metadata = change.metadata
         session.peak_bytes = peak_bytes
         session.needs_finalize = runs_model and _has_finalize(model)
@@ -86,7 +88,9 @@ class Committer:
                 with timing.replayed():
                     yield from session.loaded.model.finalize(Step(session.key, self._manager, session.metadata.mode))
                 check_state(session.state)
-                self._enter(session, (yield from self._room.admit(session.key)), is_usual=True)
+                holding = yield from self._room.admit(session.key)
+            self._note_dropped_bytes(session, holding)
+            self._room.hand_over(session.key, holding)
         session.replay_seconds += timing.replayed_seconds()
         self._snapshots.start_if_due(session)
 
@@ -105,22 +109,20 @@ class Committer:
         while session.tier != "device":  # It was moved away while it waited for room.
             yield from self._restorer.restore(session, timing)
             yield from self._room.reserve(key, need)
-        yield from self._room.reserve_beside_flights(key, session.turnover_bytes)
+        yield from self._room.reserve_beside_flights(key, session.most_dropped_bytes)
         yield Turn.TAKE
 
-    def _enter(self, session: WorkerSession, holding: Holding, is_usual: bool) -> None:
-        if is_usual:
-            dropped = covered(self._manager.released(session.key, holding))[self._manager.device]
-            session.turnover_bytes = max(session.turnover_bytes, dropped)
-        self._room.commit(session.key, holding)
+    def _note_dropped_bytes(self, session: WorkerSession, holding: Holding) -> None:
+        dropped = covered(self._manager.released(session.key, holding))[self._manager.device]
+        session.most_dropped_bytes = max(session.most_dropped_bytes, dropped)
 
     def _journal(self, session: WorkerSession, change: Change) -> Slices[None]:
         if change.op == "open":  # Nothing from before it matters, so the file begins again.
             empty = Snapshot(metadata=change.metadata, fingerprint=session.loaded.fingerprint, start=change.inputs)
-            yield from self._snapshots.rewrite(session.key, empty, [change])
+            yield from self._files.rewrite(session.key, empty, [change])
             session.replay_seconds = 0
         else:
-            self._store.append(change)
+            self._files.store.append(change)
 
 
 def _counting_frames(metadata: SessionMetadata, earlier: int, outputs: dict[str, Any]) -> SessionMetadata:

@@ -8,15 +8,16 @@ from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.slices import Slices, Turn, wait_for
 from worldsvc.state import SessionStateManager
+from worldsvc.state.flights import AbandonedError
 from worldsvc.storage.archive import read_history, unpack_tensors, write_archive
 from worldsvc.storage.journal import DamagedError
 from worldsvc.storage.records import Change, Snapshot, newest
-from worldsvc.storage.sessions import SessionStore
 from worldsvc.timing import Timing
 from worldsvc.worker.memory.limits import available_memory
 from worldsvc.worker.models.loading import LoadedModel
 from worldsvc.worker.scheduling.scheduler import CancelledError
 from worldsvc.worker.sessions.background import Background
+from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import WorkerSession, model_of
 from worldsvc.worker.sessions.restoring import Restorer
 from worldsvc.worker.sessions.room import Room
@@ -32,7 +33,7 @@ class Copier:
         manager: SessionStateManager,
         room: Room,
         tiers: Tiers,
-        store: SessionStore,
+        files: SessionFiles,
         background: Background,
         snapshots: Snapshots,
         restorer: Restorer,
@@ -41,7 +42,8 @@ class Copier:
         self._manager = manager
         self._room = room
         self._tiers = tiers
-        self._store = store
+        self._files = files
+        self._store = files.store
         self._background = background
         self._snapshots = snapshots
         self._restorer = restorer
@@ -53,9 +55,11 @@ class Copier:
             return
         metadata = metadata.model_copy(update={"frames": parent.metadata.frames})
         if self._persists or parent.tier == "disk":
-            with self._snapshots.drafting(metadata.key) as draft:
+            with self._files.drafting(metadata.key) as draft:
                 note = Change(metadata=metadata, op="note")
                 yield from self._background.run(self._store.finish_as_copy, draft, parent.key, note)
+            if metadata.key in self._manager:  # The child was closed meanwhile, and its id used again.
+                raise AbandonedError
         child = parent.fork(metadata)
         self._manager.add(child)
         if child.tier == "disk":
@@ -73,17 +77,17 @@ class Copier:
         is_stored = self._persists or session.tier == "disk"
         try:
             if not is_stored:
-                self._manager.reserve(key, 0)
+                self._manager.pin(key)
                 yield from self._snapshots.write(session)
             yield from wait_for(session.snapshot_ended)  # Its importer then has less to replay.
-            with self._background.ending(self._background.begin_flight(key)) as flight:
+            with self._background.ending(self._background.begin_flight(f"exporting {key}")) as flight:
                 yield from self._background.run(write_archive, self._store, key, file, flight.check)
         except OSError as error:
             raise ServiceError(Code.STORAGE, f"the export cannot be written: {error.strerror}") from error
         finally:
             if not is_stored:
                 self._store.remove(key)
-            self._background.awaited.submit(self._store.tidy)
+            self._files.tidy_soon()
 
     def import_(
         self, file: Path, identity: SessionMetadata, models: dict[str, LoadedModel], timing: Timing
@@ -113,7 +117,7 @@ class Copier:
     def _unpack(self, file: Path, snapshot: Snapshot, changes: list[Change]) -> Slices[None]:
         """From the file into the state folder."""
         sizes = {secrets.token_hex(16): blob.nbytes for blob in snapshot.blobs}
-        with self._snapshots.drafting(snapshot.metadata.key, sizes) as draft:
+        with self._files.drafting(snapshot.metadata.key, sizes) as draft:
             blobs = yield from self._background.run(
                 unpack_tensors, file, snapshot.blobs, list(sizes), self._store.tensors
             )

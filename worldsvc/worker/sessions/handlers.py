@@ -30,6 +30,7 @@ from worldsvc.worker.sessions.background import Background
 from worldsvc.worker.sessions.changes import ChangeRunner
 from worldsvc.worker.sessions.committing import Committer
 from worldsvc.worker.sessions.copying import Copier
+from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession, model_of
 from worldsvc.worker.sessions.restoring import Restorer
 from worldsvc.worker.sessions.room import Room
@@ -60,21 +61,23 @@ class SessionHandlers:
         store = SessionStore(folder if persists else folder / "spilled", budgets["disk"], syncs=persists)
         names = Copies()
         background = Background(manager)
-        snapshots = Snapshots(store, names, background, device, spawn)
+        files = SessionFiles(store, background)
+        snapshots = Snapshots(files, names, background, device, spawn)
         tiers = Tiers(manager, store, names, background, snapshots, lender, persists, divide)
         room = Room(manager, tiers, background, lender)
         runner = ChangeRunner(manager, settings.device_reduction)
         self.manager = manager
         self.store = store
         self.background = background
+        self.files = files
         self.snapshots = snapshots
         self.tiers = tiers
         self.room = room
         self._models = models
         self._is_strict = persists and settings.durability == "strict"
-        self._restorer = Restorer(manager, room, tiers, store, background, runner, persists)
-        self._committer = Committer(manager, room, tiers, store, snapshots, runner, self._restorer, persists)
-        self._copier = Copier(manager, room, tiers, store, background, snapshots, self._restorer, persists)
+        self._restorer = Restorer(manager, room, tiers, files, background, runner, persists)
+        self._committer = Committer(manager, room, tiers, files, snapshots, runner, self._restorer, persists)
+        self._copier = Copier(manager, room, tiers, files, background, snapshots, self._restorer, persists)
         for key, stored in self.store.scan():
             self._add_stored(key, stored)
 
@@ -125,13 +128,13 @@ class SessionHandlers:
         with self._operation(request.session) as parent:
             parent.use()
             yield from self._undo_unanswered_change(parent, request.session)
-            with self._dropping_on_failure(request.child.key):
-                yield from self._copier.fork(parent, request.child)
-                yield from self._sync_if_strict(request.child.key)
+            yield from self._copier.fork(parent, request.child)
+            yield from self._sync_if_strict(request.child.key)
         return Done()
 
     def export(self, request: requests.ExportSession, timing: Timing) -> Slices[Done]:
         with self._operation(request.session) as session:
+            session.is_busy = False  # It is read from the disk, so it may move out meanwhile.
             yield from self._undo_unanswered_change(session, request.session)
             yield from self._copier.export(session, Path(request.file))
         return Done()
@@ -154,7 +157,7 @@ class SessionHandlers:
     def adopt(self, request: requests.AdoptSession, timing: Timing) -> Slices[Done]:
         key = request.session.key
         self.tiers.drop(key)
-        with self._naming_damage(request.session), self.snapshots.drafting(key) as draft:
+        with self._naming_damage(request.session), self.files.drafting(key) as draft:
             self._add_stored(
                 key, (yield from self.background.run(self.store.finish_by_taking, draft, Path(request.source)))
             )
@@ -184,7 +187,8 @@ class SessionHandlers:
                 if change.op == "open" and not change.inputs:
                     change.inputs = session.start_inputs
                 yield from self._committer.commit(session, change, timing)
-            yield from self._sync_if_strict(session.key)
+            if not isinstance(request, requests.ResetSession):  # It syncs its new file, and cannot be taken back.
+                yield from self._sync_if_strict(session.key)
             return session
 
     def _undo_unanswered_change(self, session: WorkerSession, expected: SessionMetadata) -> Slices[None]:
@@ -198,7 +202,7 @@ class SessionHandlers:
         metadata = newest(snapshot, earlier).metadata
         if not changes or metadata.change != expected.change:
             raise DamagedError("its file does not end where its client does")
-        yield from self.snapshots.rewrite(session.key, snapshot, earlier)
+        yield from self.files.rewrite(session.key, snapshot, earlier)
         session.metadata = metadata
 
     def _sync_if_strict(self, key: str) -> Slices[None]:
@@ -242,7 +246,7 @@ class SessionHandlers:
             yield
         except BaseException:
             self.tiers.drop(key)
-            self.background.awaited.submit(self.store.tidy)
+            self.files.tidy_soon()
             raise
 
     def _find(self, key: str) -> WorkerSession:

@@ -31,7 +31,7 @@ class WorkerSession(SessionRecord):
     last_outputs: dict[str, Any] | None = None  # For a step that is asked for again.
     needs_finalize: bool = False
     peak_bytes: int = 0  # The most that its last step may leave it with.
-    turnover_bytes: int = 0  # The most that a step, or the pass after it, has let go of.
+    most_dropped_bytes: int = 0  # The most that a step, or the pass after it, has let go of.
     forked: bool = False  # It has been a fork's parent or child, so it may share tensors.
     connected: bool = False
     used_at: float = field(default_factory=time.monotonic)  # When its last request began.
@@ -79,7 +79,7 @@ class WorkerSession(SessionRecord):
             start_inputs=self.start_inputs,
             last_outputs=self.last_outputs,
             peak_bytes=self.peak_bytes,
-            turnover_bytes=self.turnover_bytes,
+            most_dropped_bytes=self.most_dropped_bytes,
             replay_seconds=self.replay_seconds,
             forked=True,
             connected=True,

@@ -3,10 +3,11 @@
 from worldsvc.slices import Slices, Turn
 from worldsvc.state import SessionStateManager
 from worldsvc.storage.records import Change, Snapshot
-from worldsvc.storage.sessions import History, SessionStore
+from worldsvc.storage.sessions import History
 from worldsvc.timing import Timing
 from worldsvc.worker.sessions.background import Background
 from worldsvc.worker.sessions.changes import ChangeRunner
+from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.room import Room
 from worldsvc.worker.sessions.tiers import Tiers
@@ -18,7 +19,7 @@ class Restorer:
         manager: SessionStateManager,
         room: Room,
         tiers: Tiers,
-        store: SessionStore,
+        files: SessionFiles,
         background: Background,
         runner: ChangeRunner,
         persists: bool,
@@ -26,7 +27,7 @@ class Restorer:
         self._manager = manager
         self._room = room
         self._tiers = tiers
-        self._store = store
+        self._files = files
         self._background = background
         self._runner = runner
         self._persists = persists
@@ -36,7 +37,7 @@ class Restorer:
         key = session.key
         yield from self._room.wait_for_move(session)
         if session.tier == "device":
-            self._manager.reserve(key, 0)
+            self._manager.pin(key)
             return
         timing.enter("restore")
         history = yield from self._reserve(session)
@@ -46,16 +47,16 @@ class Restorer:
                     session.state.replace((yield from self._tiers.unpark(session)))
                 else:
                     yield from self._replay(session, *history, timing)
-                self._room.commit(key, (yield from self._room.admit(key)))
+                holding = yield from self._room.admit(key)
         except BaseException:
             if session.tier == "disk":
                 self._tiers.unload(session)
             raise
+        self._room.hand_over(key, holding)
         session.tier = "device"
         self._tiers.moves["device"] += 1
         if not self._persists and history is not None:
-            self._store.remove(key)
-            self._background.awaited.submit(self._store.tidy)
+            self._files.remove(key)
         timing.enter("prepare")
 
     def _reserve(self, session: WorkerSession) -> Slices[History | None]:
@@ -64,7 +65,7 @@ class Restorer:
             yield from self._room.reserve(session.key, lambda: self._manager.held_by(session.key, "cpu"))
         if session.tier == "host":  # It may have gone on to the disk while it waited for room.
             return None
-        history = yield from self._background.run(self._store.read, session.key)
+        history = yield from self._background.run(self._files.store.read, session.key)
         peak_bytes = _bytes_to_replay(session, *history)
         yield from self._room.reserve(session.key, lambda: peak_bytes)
         return history

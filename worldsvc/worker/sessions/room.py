@@ -2,8 +2,9 @@
 
 import logging
 import math
-import time
+import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from functools import partial
 
 from worldsvc.protocol.errors import Code, ServiceError
@@ -34,6 +35,8 @@ class Room:
         self._background = background
         self._lender = lender
         self._stalled: set[str] = set()  # Operations that have run, and wait for others to make room for the result.
+        self._jobs: set[str] = set()  # Those that have a reservation.
+        self.displace_jobs: Callable[[], bool] = lambda: False  # Frees what jobs hold, and says whether any ran.
 
     def reserve(self, key: str, need: Need) -> Slices[None]:
         """Make room on the device. If other operations are in the way, wait for them, and be movable meanwhile."""
@@ -50,8 +53,11 @@ class Room:
                 yield from self.wait_for_move(session)
             if (yield from self._reserve_or_release(key, need, is_behind)):
                 break
+            can_ever_fit = need() <= manager.budgets[device] + manager.held_by(key, device)
+            if can_ever_fit and self._jobs and manager.reservations <= self._jobs and self.displace_jobs():
+                continue
             is_anyone_ahead = manager.reservations or not all(map(is_behind, manager.records(WorkerSession)))
-            if not is_anyone_ahead or need() > manager.budgets[device] + manager.held_by(key, device):
+            if not is_anyone_ahead or not can_ever_fit:
                 raise self._over_budget(device, need())
             yield from wait_for(self._background.next_change())
         self._lender.claim(manager.claimed(device))
@@ -61,7 +67,7 @@ class Room:
         manager = self._manager
         reserved = manager.reserved(manager.device, key)
         kept = partial(manager.kept_by_flights, key, manager.device)
-        yield from self._outlast_flights(key, manager.device, lambda: reserved + min(dropped, kept()))
+        yield from self._wait_for_flights(key, manager.device, lambda: reserved + min(dropped, kept()))
         self._lender.claim(manager.claimed(manager.device))
 
     def admit(self, key: str) -> Slices[Holding]:
@@ -73,7 +79,7 @@ class Room:
         self._lender.claim(manager.claimed(manager.device))
         return holding
 
-    def commit(self, key: str, holding: Holding) -> None:
+    def hand_over(self, key: str, holding: Holding) -> None:
         """The bytes that were reserved are the session's now. It stays where it is until `release`."""
         with self._background.freeing(key, holding):
             self._manager.commit(key, holding)
@@ -90,11 +96,13 @@ class Room:
             return nbytes + sum(max(each.peak_bytes - manager.held_by(each.key, device), 0) for each in live)
 
         while not (yield from self._reserve_or_release(key, need, lambda each: not each.is_live)):
-            yield from self._background.run(time.sleep, _JOB_LOOKS_EVERY_S)
+            yield from wait_for(_after(_JOB_LOOKS_EVERY_S))
         manager.reserve(key, nbytes)
+        self._jobs.add(key)
 
     def release(self, key: str) -> None:
         """An operation has ended, or gives up what it had reserved."""
+        self._jobs.discard(key)
         self._manager.end_reservation(key)
         self._background.announce_change()
 
@@ -109,7 +117,8 @@ class Room:
     def evict(self, session: WorkerSession, to_host: bool) -> Slices[bool]:
         """If the host has no room it goes to disk, and if the disk has none it stays. Says whether it has gone."""
         mover = f"moving {session.key}"  # Its reservation tells others that room is on its way.
-        self._manager.reserve(mover, 0)
+        self._manager.pin(mover)
+        change = self._background.next_change()
         session.is_moving = True
         try:
             has_moved = to_host and (yield from self._park(session, mover))
@@ -119,7 +128,9 @@ class Room:
             return True
         finally:
             session.is_moving = False
-            self.release(mover)
+            self._manager.end_reservation(mover)
+            if change.done():  # Else it failed at once, and two that wait for room would wake each other for ever.
+                self._background.announce_change()
         if has_moved:
             self._tiers.moves[session.tier] += 1
             log.debug("session %r moved to the %s", session.metadata.id, session.tier)
@@ -153,9 +164,9 @@ class Room:
                 self._stalled.discard(key)
         if manager.flights:
             kept = partial(manager.kept_by_flights, key, device, holding)
-            yield from self._outlast_flights(key, device, lambda: growth() + kept())
+            yield from self._wait_for_flights(key, device, lambda: growth() + kept())
 
-    def _outlast_flights(self, key: str, device: str, need: Need) -> Slices[None]:
+    def _wait_for_flights(self, key: str, device: str, need: Need) -> Slices[None]:
         """Enlarge a reservation by what flights keep. It waits and moves nobody, because they only shrink."""
         manager = self._manager
         while True:
@@ -231,3 +242,9 @@ class Room:
         budget = self._manager.budgets[device]
         problem = f"the session needs {needed} more bytes on {device}, and {free} of {budget} are free"
         return ServiceError(Code.OVER_BUDGET, f"{problem}; no other session can move (see --memory-budget)")
+
+
+def _after(seconds: float) -> Future[None]:
+    future: Future[None] = Future()
+    threading.Timer(seconds, future.set_result, [None]).start()
+    return future

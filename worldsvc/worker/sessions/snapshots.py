@@ -1,9 +1,8 @@
 """Writing a session's snapshot while it goes on, and deciding when."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +15,12 @@ from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.slices import Slices, wait_for
 from worldsvc.state import copies, trees
 from worldsvc.state.flights import AbandonedError, Flight
-from worldsvc.storage.records import Blob, Change, Snapshot
-from worldsvc.storage.sessions import Draft, SessionStore
+from worldsvc.storage.records import Blob, Snapshot
+from worldsvc.storage.sessions import Draft
 from worldsvc.worker.memory.failures import clear_frames
+from worldsvc.worker.scheduling.scheduler import CancelledError
 from worldsvc.worker.sessions.background import Background
+from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.flat_state import PARKED, FlatState, Home
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.staging import Staging
@@ -30,7 +31,7 @@ Spawn = Callable[[Slices[None], bool], None]  # Runs work as a task of its own. 
 
 _LONGEST_JOURNAL = 128  # Changes. After these a snapshot is written, even if the model has no compact form to offer.
 _FULL_JOURNAL = 4  # Times as long as that. Then steps need a snapshot first.
-_LONGEST_REPLAY_S = 2.0
+_LONGEST_REPLAY_S = 0.5
 _BYTES_FOR_A_SECOND = 256 << 20  # A snapshot is worth writing once it saves a second of replay for so many bytes.
 _LARGE_BYTES = 64 << 20
 _FIRST_RETRY_S = 5.0
@@ -52,16 +53,20 @@ class _Writing:
 
 class Snapshots:
     def __init__(
-        self, store: SessionStore, names: copies.Copies, background: Background, device: torch.device, spawn: Spawn
+        self, files: SessionFiles, names: copies.Copies, background: Background, device: torch.device, spawn: Spawn
     ) -> None:
-        self._store = store
+        self._files = files
+        self._store = files.store
         self._names = names
         self._background = background
         self._device = device
         self._spawn = spawn
+        self._large_unawaited = 0  # How many are being written.
 
     def write(self, session: WorkerSession, items: dict[str, Any] | None = None) -> Slices[None]:
         """Of `items`, or else of the whole state. It raises `AbandonedError` if the session is closed meanwhile."""
+        if time.monotonic() < session.retry_snapshot_at:
+            raise ServiceError(Code.STORAGE, session.snapshot_problem)
         yield from self._finish(self._begin(session, items), self._background.awaited)
 
     def start(self, session: WorkerSession, items: dict[str, Any] | None = None) -> None:
@@ -70,10 +75,11 @@ class Snapshots:
             return
         try:
             writing = self._begin(session, items)
-        except (ServiceError, trees.UnstorableError) as error:  # Nothing was written, so it may be tried at any step.
-            self.note_failure(session, error)
+        except (ServiceError, trees.UnstorableError) as error:
+            clear_frames(error)
             return
         session.snapshot_ended = Future()
+        self._large_unawaited += writing.is_large
         self._spawn(self._finish_unawaited(writing), not writing.is_large)
 
     def start_if_due(self, session: WorkerSession) -> None:
@@ -83,6 +89,10 @@ class Snapshots:
         worth_seconds = max(_LONGEST_REPLAY_S, session.peak_bytes / _BYTES_FOR_A_SECOND)
         is_due = length >= model.journal_length or session.replay_seconds >= worth_seconds
         if not length or not is_due or session.tier != "device":
+            return
+        if (
+            self._large_unawaited and session.peak_bytes >= _LARGE_BYTES
+        ):  # In the queue it would keep old tensors alive.
             return
         compact = model.durable_form(session.state.items())
         if compact is not None or length >= _LONGEST_JOURNAL:
@@ -99,43 +109,14 @@ class Snapshots:
             problem = f"the journal is full at {most} changes, because {session.snapshot_problem}"
             raise ServiceError(Code.STORAGE, f"{problem}; the session is as it was, and goes on once there is room")
 
-    def rewrite(self, key: str, snapshot: Snapshot, changes: list[Change]) -> Slices[None]:
-        """Give a session another history, whose tensors are stored already."""
-        self._background.abandon(key)
-        with self.drafting(key, {blob.name: blob.nbytes for blob in snapshot.blobs}) as draft:
-            yield from self._background.run(self._store.finish, draft, snapshot, changes)
-
-    @contextlib.contextmanager
-    def drafting(self, key: str, tensors: dict[str, int] | None = None) -> Iterator[Draft]:
-        """The block is to finish the draft."""
-        draft = self._store.begin(key, tensors)
-        with self._ending(draft):
-            yield draft
-
-    def note_failure(self, session: WorkerSession, error: Exception) -> None:
-        """It warns once, until a snapshot has succeeded."""
-        if not session.snapshot_problem:
-            log.warning("session %s has no new snapshot, so its journal grows: %s", brief(session.metadata.id), error)
-        session.snapshot_problem = str(error)
-        clear_frames(error)
-
-    @contextlib.contextmanager
-    def _ending(self, draft: Draft) -> Iterator[None]:
-        """Give the draft up unless it was finished, and delete the files that are left over either way."""
-        try:
-            yield
-        finally:
-            self._store.abandon(draft.key, only=draft)
-            if self._store.has_trash:
-                self._background.awaited.submit(self._store.tidy)
-
     def _begin(self, session: WorkerSession, items: dict[str, Any] | None) -> _Writing:
-        if session.tier == "host":
-            flat: FlatState = session.state.get(PARKED)
-        else:
-            flat = FlatState.of(session.state.items() if items is None else items, self._device)
-        tensors = {self._names.name(tensor): tensor for tensor in flat.tensors}
-        draft = self._store.begin(session.key, {name: copies.whole_nbytes(each) for name, each in tensors.items()})
+        try:
+            flat = self._flatten(session, items)
+            tensors = {self._names.name(tensor): tensor for tensor in flat.tensors}
+            draft = self._store.begin(session.key, {name: copies.whole_nbytes(each) for name, each in tensors.items()})
+        except (ServiceError, trees.UnstorableError) as error:  # Nothing was written, so it need not back off.
+            self._warn_once(session, error)
+            raise
         unwritten = {name: tensor for name, tensor in tensors.items() if not self._store.tensors.stored(name)}
         return _Writing(
             session=session,
@@ -147,12 +128,26 @@ class Snapshots:
             is_large=sum(map(copies.whole_nbytes, unwritten.values())) >= _LARGE_BYTES,
         )
 
+    def _flatten(self, session: WorkerSession, items: dict[str, Any] | None) -> FlatState:
+        if session.tier == "host":
+            parked: FlatState = session.state.get(PARKED)
+            return parked
+        return FlatState.of(session.state.items() if items is None else items, self._device)
+
     def _finish(self, writing: _Writing, pool: ThreadPoolExecutor) -> Slices[None]:
         session = writing.session
-        with self._ending(writing.draft):
-            with self._background.ending(writing.flight):
-                yield from self._background.read(writing.flight, partial(self._write_tensor, writing), pool)
-            yield from wait_for(pool.submit(self._install, writing))
+        try:
+            with self._files.ending(writing.draft):
+                with self._background.ending(writing.flight):
+                    yield from self._background.read(writing.flight, partial(self._write_tensor, writing), pool)
+                yield from wait_for(pool.submit(self._install, writing))
+        except (AbandonedError, CancelledError):
+            raise
+        except Exception as error:  # Bytes were written in vain, so it backs off.
+            session.snapshot_delay = min(max(2 * session.snapshot_delay, _FIRST_RETRY_S), _LAST_RETRY_S)
+            session.retry_snapshot_at = time.monotonic() + session.snapshot_delay
+            self._warn_once(session, error)
+            raise
         session.replay_seconds = max(session.replay_seconds - writing.replay_seconds, 0)
         session.snapshot_problem = ""
         session.snapshot_delay = 0
@@ -162,14 +157,17 @@ class Snapshots:
         pool = self._background.large_snapshots if writing.is_large else self._background.small_snapshots
         try:
             yield from self._finish(writing, pool)
-        except AbandonedError as error:
+        except Exception as error:  # The journal still has every change.
             clear_frames(error)
-        except Exception as error:  # Bytes were written in vain, so it backs off.
-            session.snapshot_delay = min(max(2 * session.snapshot_delay, _FIRST_RETRY_S), _LAST_RETRY_S)
-            session.retry_snapshot_at = time.monotonic() + session.snapshot_delay
-            self.note_failure(session, error)
         finally:
+            self._large_unawaited -= writing.is_large
             session.snapshot_ended.set_result(None)
+
+    def _warn_once(self, session: WorkerSession, error: Exception) -> None:
+        """Until a snapshot has succeeded."""
+        if not session.snapshot_problem:
+            log.warning("session %s has no new snapshot: %s", brief(session.metadata.id), error)
+        session.snapshot_problem = str(error)
 
     def _write_tensor(self, writing: _Writing, staging: Staging, name: str, tensor: Tensor) -> None:
         self._store.check(writing.draft)

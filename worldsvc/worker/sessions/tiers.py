@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from worldsvc import allocator
-from worldsvc.slices import Slices
+from worldsvc.slices import Slices, Turn
 from worldsvc.state import SessionStateManager, copies, trees
 from worldsvc.state.flights import AbandonedError, Flight
 from worldsvc.state.ledger import Holding
 from worldsvc.storage.records import Blob, Snapshot
 from worldsvc.storage.sessions import SessionStore
+from worldsvc.worker.memory.failures import clear_frames
 from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.scheduling.scheduler import CancelledError
 from worldsvc.worker.sessions.background import Background
@@ -79,7 +80,8 @@ class Tiers:
         homes = dict(zip(names, parked.homes, strict=True))
         found = self._find(homes)
         with self._background.ending(self._begin_flight(session.key, names, parked.tensors, found)) as flight:
-            found |= yield from self._settle((yield from self._background.run(self._upload, flight)), homes)
+            uploaded = yield from self._background.run(self._upload, flight)
+        found |= yield from self._place(uploaded, homes)
         items: dict[str, Any] = trees.unflatten(parked.tree, [found[name] for name in names])
         return items
 
@@ -95,7 +97,7 @@ class Tiers:
             except (AbandonedError, CancelledError):
                 raise
             except Exception as error:  # It must not fail the step of the session that needs the room.
-                self._snapshots.note_failure(session, error)
+                clear_frames(error)
                 if not self._persists:
                     return False
         if self._manager.find(session.key, WorkerSession) is not session:
@@ -109,9 +111,8 @@ class Tiers:
         found = self._find(homes)
         missing = [blob for blob in snapshot.blobs if blob.name not in found]
         with self._background.ending(self._background.begin_flight(key)) as flight:
-            found |= yield from self._settle(
-                (yield from self._background.run(self._read_blobs, flight, missing)), homes
-            )
+            loaded = yield from self._background.run(self._read_blobs, flight, missing)
+        found |= yield from self._place(loaded, homes)
         return trees.unflatten(snapshot.tree, [found[blob.name] for blob in snapshot.blobs]) or {}
 
     def unload(self, session: WorkerSession) -> None:
@@ -174,17 +175,17 @@ class Tiers:
         flat = torch.empty(blob.nbytes, dtype=torch.uint8, device=self._device_of(Home(blob.on_device)))
         return copies.view_as(flat, blob.dtype, blob.shape)
 
-    def _settle(self, arrived: dict[str, Tensor], homes: dict[str, Home]) -> Slices[dict[str, Tensor]]:
+    def _place(self, arrived: dict[str, Tensor], homes: dict[str, Home]) -> Slices[dict[str, Tensor]]:
         """Name new copies, and give the ranks of a group their parts again, one tensor in a slice."""
-        settled = {}
+        placed = {}
         for name in list(arrived):
             tensor = arrived.pop(name)
             team = homes[name].team
             if self._divide is not None and team is not None:
+                yield Turn.GIVE_WAY
                 tensor = self._divide(tensor, team)
-                yield
-            settled[name] = self._names.keep(name, tensor)
-        return settled
+            placed[name] = self._names.keep(name, tensor)
+        return placed
 
     def _device_of(self, home: Home) -> torch.device:
         return self.device if home.on_device else HOST
