@@ -1,6 +1,7 @@
 """Start each family at its released size on simulated cards, fill each card with sessions, and count a steady step.
 
-It fails if the sessions that were admitted do not all fit, or if `worldsvc plan` gives another number.
+It fails if the sessions that were admitted do not all fit, if `worldsvc plan` gives another number, or if a slice
+copies much to or from the host or the disk.
 """
 
 import argparse
@@ -54,7 +55,7 @@ def main() -> None:
     torch.set_num_threads(1)
     results = measure_all(cases, arguments.processes)
 
-    print(tables.sizing(results), tables.steps(results), sep="\n\n", end="\n\n")
+    print(tables.sizing(results), tables.steps(results), tables.copies(results), sep="\n\n", end="\n\n")
     for result in results:
         if arguments.by_line:
             print(tables.by_line(result))

@@ -21,5 +21,10 @@ class Case:
         return CARDS.get(self.card, self.card)
 
     @property
+    def moves_a_session(self) -> bool:
+        """That really writes gigabytes, so it is done on the largest card only."""
+        return self.steps > 0 and self.card == max(CARDS)
+
+    @property
     def steps(self) -> int:
         return STEPS[self.family]

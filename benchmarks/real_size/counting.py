@@ -38,6 +38,13 @@ class Counts:
         return sum(count for cause, count in self.synchronisations.items() if not cause.startswith("event"))
 
 
+def bytes_copied_by_this_thread() -> int:
+    """Between the card and the host, and to and from files."""
+    words = Path("/proc/thread-self/io").read_text().split()
+    in_files = sum(int(words[words.index(name) + 1]) for name in ("rchar:", "wchar:"))
+    return installed().clock.thread.transferred_bytes + in_files
+
+
 def count(work: Callable[[], None]) -> Counts:
     device = installed()
     launches: Counter[str] = Counter()

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.real_size.counting import bytes_copied_by_this_thread
 from worldsvc.ipc.jobs import AdvanceJob, EndJob, JobFinished, StartJob
 from worldsvc.ipc.messages import Failure, Message
-from worldsvc.ipc.sessions import OpenSession, RunStep
+from worldsvc.ipc.sessions import OpenSession, RunStep, SetPrompt
 from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.description import Field
 from worldsvc.protocol.videos import VideoParameters, resolve
@@ -18,9 +19,13 @@ from worldsvc.settings import Settings
 from worldsvc.testing.inputs import random_inputs
 from worldsvc.worker import devices
 from worldsvc.worker.models.discovery import find_adapters
+from worldsvc.worker.scheduling.lane import Task
+from worldsvc.worker.scheduling.scheduler import NO_LANE
+from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.worker import Worker
 
 DEVICE = torch.device("cuda", 0)
+_AMPLE_BYTES = 1 << 40
 
 
 class Driver:
@@ -29,6 +34,7 @@ class Driver:
         devices.prepare(DEVICE, dtype)
         adapters = find_adapters(settings.models, settings.option)
         self._replies: list[Message] = []
+        self.most_copied_bytes = 0  # In one slice.
         self._numbers = itertools.count()
         self._sessions: dict[int, SessionMetadata] = {}
         self.description = adapters[0].describe()
@@ -56,6 +62,15 @@ class Driver:
         inputs = _inputs(fields, fields, prompt) | {"prompt": prompt}
         self._run([RunStep(self._sessions[session], self._changed(session), inputs) for session in sessions])
 
+    def move_out_and_back(self, session: int, to_host: bool) -> None:
+        handlers = self.worker.sessions
+        handlers.manager.budgets["cpu"] = handlers.store.budget = _AMPLE_BYTES
+        record = handlers.manager.find(self._sessions[session].key, WorkerSession)
+        self.worker.scheduler.add(NO_LANE, Task("mover", handlers.room.evict(record, to_host), pause=None))
+        self._run([])
+        assert record.tier == ("host" if to_host else "disk")
+        self._run([SetPrompt(self._sessions[session], self._changed(session))])
+
     def generate(self, prompt: str, steps: int) -> None:
         """A clip of the default size and length."""
         offer = self.description.video
@@ -80,7 +95,9 @@ class Driver:
             if delay := scheduler.delay():
                 time.sleep(min(delay, 0.001))
             else:
+                before = bytes_copied_by_this_thread()
                 scheduler.run_slice()
+                self.most_copied_bytes = max(self.most_copied_bytes, bytes_copied_by_this_thread() - before)
         replies = self._replies.copy()
         self._replies.clear()
         assert len(replies) == len(requests)

@@ -19,6 +19,7 @@ from worldsvc.cli.plan import print_plan
 from worldsvc.protocol.errors import ServiceError, StartupError
 from worldsvc.settings import Settings
 
+_MOST_COPIED_BYTES = 32 << 20
 _PROMPT = "a cat walks through the garden"
 _LONGEST_PROMPT = "a " * 600  # More tokens than a text encoder takes.
 
@@ -33,6 +34,7 @@ class Result:
     weight_bytes: int = 0  # Of those that stay on the card.
     peak_bytes: int = 0
     pinned_bytes: int = 0
+    most_copied_bytes: int = 0  # By the thread that drives the card, in one slice.
     alone: Counts | None = None  # A steady step of the only session.
     crowded: Counts | None = None  # The same on a full card.
     new_shapes: list[str] = field(default_factory=list)  # Met after the warm-up.
@@ -60,7 +62,7 @@ def measure(case: Case) -> Result:
 
 
 def _settings(case: Case) -> Settings:
-    """The host and the disk get too little for a session, so that nothing of that size is ever written."""
+    """The host and the disk get too little for a session, so that none is written unasked."""
     options = dict(each.split("=", 1) for each in ("blank_weights=true", *case.options))
     chosen = dict(each.split("=", 1) for each in case.settings)
     fixed = {"models": [f"random-{case.family}"], "device": "cuda", "option": options, "persist": False}
@@ -87,6 +89,12 @@ def _exercise(driver: Driver, result: Result) -> None:
         result.faults.append(str(error))
     if moves := driver.worker.stats().moves:
         result.faults.append(f"sessions had to leave the card: {moves}")
+    if result.case.moves_a_session:
+        for to_host in (True, False):
+            driver.move_out_and_back(0, to_host)
+        result.most_copied_bytes = driver.most_copied_bytes
+        if result.most_copied_bytes > _MOST_COPIED_BYTES:
+            result.faults.append(f"one slice copied {result.most_copied_bytes} bytes")
 
 
 def _fill_the_card(driver: Driver, result: Result) -> None:

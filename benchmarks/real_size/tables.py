@@ -33,6 +33,11 @@ def steps(results: Sequence[Result]) -> str:
     return _table(["family", "card", "sessions", *counts], rows())
 
 
+def copies(results: Sequence[Result]) -> str:
+    rows = ([*_names(each), f"{each.most_copied_bytes / 2**20:.1f}"] for each in results if each.most_copied_bytes)
+    return _table(["steps and moves of", "card", "the most that one slice copies, MiB"], rows)
+
+
 def by_line(result: Result) -> str:
     """Where a steady step's counts come from."""
     lines = [f"{result.case.family} on {result.case.card:g} GB"]

@@ -18,6 +18,7 @@ _NOT_CALLERS = (str(Path(__file__).parent), str(Path(torch.__file__).parent), "c
 class _OfThread(threading.local):
     stream: "Stream | None" = None
     is_capturing = False
+    transferred_bytes = 0
 
 
 class Clock:

@@ -79,6 +79,7 @@ class Device:
 
     def _transfer(self, call: Call, result: Tensor) -> None:
         """Only a copy from or to pinned memory can leave the host free."""
+        self.clock.thread.transferred_bytes += result.nbytes
         if call.is_upload:
             self.counters.uploaded_bytes += result.nbytes
         else:
