@@ -116,7 +116,7 @@ def _open_one_change_before_a_snapshot(on: Bench) -> Session:
         session = on.open()
         for _ in range(JOURNAL_LENGTH - 2):
             session.set_prompt("")
-        if not any((on.folder / "tensors").iterdir()):
+        if on.server.stats()["disk"]["session_state"] < on.mib * MIB:
             return session
         session.close()
     raise SystemExit("every session had a snapshot too early")

@@ -16,7 +16,7 @@ from testkit.dreamzero import CHECKPOINT, assert_matches, observation
 from testkit.paths import DATA
 from tests.compatibility.episodes import SAMPLES, error_in_tolerances, go_on, go_on_as_a_robot
 from tests.compatibility.release import RELEASE
-from tests.support.servers import Server, until
+from tests.support.servers import PUPPET, Server, until
 from worldsvc.client import Client, ServiceError
 
 EPISODES = {name: episode for sample in SAMPLES.values() for name, episode in sample.episodes.items()}
@@ -133,3 +133,9 @@ def test_the_earliest_sample_of_format_version_1_goes_on(tmp_path):
         for session in (client.attach("a"), client.import_session(DATA / "stored/v1/export.zip")):
             assert_matches(session.step(**observation(6)).actions, 6)
         until(lambda: [job["status"] for job in server.http.get("/v1/videos").json()["data"]] == ["completed"])
+
+
+def test_the_sample_of_format_version_2_goes_on(tmp_path):
+    state = shutil.copytree(DATA / "stored/v2/state", tmp_path / "state")
+    with Server(PUPPET, "--state-dir", state) as server, Client(server.url) as client:
+        assert client.attach("a").step().actions.item() == 37

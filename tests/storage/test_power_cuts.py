@@ -121,6 +121,23 @@ def test_a_cut_at_any_point_leaves_every_synced_step_and_no_damage(loaded, tmp_p
                 assert handlers.store.read(after.key)[1][-1].metadata == after
 
 
+def test_a_journal_of_version_1_is_migrated_without_what_lay_beyond_its_length(loaded, tmp_path):
+    first = SessionMetadata(id="a", owner="", model="puppet", mode="policy", created_at=0)
+    opened = changed(first)
+    handlers = session_handlers(loaded, tmp_path)
+    finish(handlers.open(OpenSession(first, opened, {}), Timing()))
+    answered = step(handlers, opened)
+    step(handlers, answered)
+    file = journal.journal_path(tmp_path, first.key)
+    *records, unanswered = journal.parse(file.read_bytes())
+    file.write_bytes(b"".join([*journal.parts(records, version=1), *journal.framed(unanswered) * 2]))
+    handlers = session_handlers(loaded, tmp_path)
+    assert handlers.manager.find(first.key, WorkerSession).metadata == answered
+    last = step(handlers, answered)
+    assert journal.read_header(file.read_bytes()).version == 2
+    assert step(session_handlers(loaded, tmp_path), last).steps == 3
+
+
 def test_a_server_syncs_by_itself_and_as_it_stops(tmp_path):
     def is_synced():
         data = next(tmp_path.glob("sessions/*.journal")).read_bytes()

@@ -173,10 +173,12 @@ def test_a_live_step_finds_little_of_a_job_queued_on_a_gpu(job_slice):
     assert name == "s" and start - arrival < SHORT_SLICE_S
 
 
-@pytest.mark.parametrize("models", [1, 2])
-def test_the_host_waits_for_a_live_step_only_where_another_model_could_take_over(models):
+@pytest.mark.parametrize(("models", "has_absent_sessions"), [(1, False), (2, False), (1, True)])
+def test_the_host_waits_for_a_live_step_only_where_other_work_could_want_it(models, has_absent_sessions):
     gpu = Gpu(models)
+    gpu.scheduler.has_absent_sessions = has_absent_sessions
+    is_alone = models == 1 and not has_absent_sessions
     gpu.add("model", "s", 100, 0.01)
     gpu.run(100)
     queued = round((gpu.busy_until - gpu.host) / 0.01)
-    assert (queued, gpu.waits) == ((99, 0) if models == 1 else (LIVE_SLICES_AHEAD, 100 - LIVE_SLICES_AHEAD))
+    assert (queued, gpu.waits) == ((99, 0) if is_alone else (LIVE_SLICES_AHEAD, 100 - LIVE_SLICES_AHEAD))

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp
 
 from worldsvc import allocator
@@ -55,6 +56,7 @@ async def serve(settings: Settings) -> None:
     allocator.keep_freed_memory(blocks_up_to=16 << 20, total=32 << 20)
     allocator.use_one_heap()
     load_codecs()
+    await run_in_threadpool(int)  # The first call imports a library, for which no live step should wait.
     with _listen(settings) as listener, state_folder(settings) as folder:
         engine = Engine(settings, folder)
         jobs = JobQueue(engine, folder / "jobs")

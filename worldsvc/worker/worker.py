@@ -171,6 +171,9 @@ class Worker:
         session = request.session
         key = session.key
         what = f"session {session.id!r}"
+        if self.device.type == "cuda":
+            records = self.sessions.manager.records(WorkerSession)
+            self.scheduler.has_absent_sessions = any(each.tier != "device" for each in records)
         timing = Timing()
         retrying = partial(self._retries.run, what=what, may_move=lambda other: other.key != key)
         handling = retrying(partial(handler, request, timing), timing=timing)

@@ -65,6 +65,7 @@ class Scheduler:
         self._ready: deque[Task] = deque()  # Tasks without a turn that can go on. Other threads append to it.
         self.on_ready: Callable[[], None] = lambda: None  # Called by such a thread, to end the wait that `delay` gave.
         self._in_flight: deque[_Slice] = deque()
+        self.has_absent_sessions = False  # A request for one must not find the host waiting for a whole step.
         self._slices_without_turn = 0
         self._job_credit = 0.0
         self._job_slice_seconds: deque[float] = deque(maxlen=_JOB_SLICES_REMEMBERED)
@@ -185,7 +186,7 @@ class Scheduler:
         if is_job:  # After a long slice, the gap of one launch costs the job next to nothing.
             longest = max(self._job_slice_seconds, default=math.inf)
             return 1 if longest < SHORT_SLICE_S else 0
-        if self._models > 1 or JOBS in self._lanes:
+        if self._models > 1 or JOBS in self._lanes or self.has_absent_sessions:
             return LIVE_SLICES_AHEAD
         return None  # One model's steps run oldest first, so nothing could take over.
 
