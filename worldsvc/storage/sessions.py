@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import re
 import shutil
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,18 +16,17 @@ from worldsvc.state.flights import AbandonedError
 from worldsvc.storage import journal
 from worldsvc.storage.errors import reading_errors, writing_errors
 from worldsvc.storage.journal import DamagedError
-from worldsvc.storage.journal_file import JournalFile, marker_of, partial_of, read_up_to
+from worldsvc.storage.journal_file import JournalFile, marker_of, read_up_to
 from worldsvc.storage.records import Blob, Change, Snapshot, decode
-from worldsvc.storage.state_folder import delete
 from worldsvc.storage.syncing import sync_folder
 from worldsvc.storage.tensor_files import TensorFiles
+from worldsvc.storage.trash import Trash
 
 log = logging.getLogger(__name__)
 
 # Of the budget. New sessions and snapshots may not use it, so that existing sessions can still journal their steps.
 _HEADROOM = 0.1
 _SYNCS_AT_ONCE = 8
-_TENSOR_NAME = re.compile(rb"[0-9a-f]{32}")
 
 History = tuple[Snapshot, list[Change]]
 
@@ -70,9 +68,7 @@ class SessionStore:
         self._files: dict[str, JournalFile] = {}  # By the session's key.
         self._journal_bytes = 0
         self._drafts: dict[str, Draft] = {}
-        # For each journal that cannot be used: the tensors that it names, or None if it may name any.
-        self._unreadable: dict[str, set[str] | None] = {}
-        self._trash: set[Path] = set()
+        self._trash = Trash(self._journals, self.tensors, self._lock, syncs)
         self._is_failing_to_sync = False
         for each in (self._journals, self.tensors.folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -144,14 +140,11 @@ class SessionStore:
                 self._journal_bytes -= file.length
                 file.length = 0
                 self.tensors.release(blob.name for blob in file.blobs)
-            self._discard(path)
-            if key in self._unreadable:
-                del self._unreadable[key]
-                self._release_orphans()
+            self._trash.add_journal(path)
 
     @property
     def has_trash(self) -> bool:
-        return bool(self._trash or self.tensors.unclaimed())
+        return bool(self._trash)
 
     # These wait for the disk.
 
@@ -163,15 +156,16 @@ class SessionStore:
             except (DamagedError, ServiceError) as error:
                 if error.code == Code.SESSION_DAMAGED and marker_of(path).exists():
                     log.warning("the power failed before the new session in %s was synced", path.name)
-                    self._discard(path)
+                    self._trash.add_journal(path)
                     continue
                 yield path.stem, DamagedError(str(error), error.code)
-                self._unreadable[path.stem] = _tensors_named_in(path) if error.code == Code.SESSION_DAMAGED else None
+                self._trash.spare_tensors_of(path, is_damaged=error.code == Code.SESSION_DAMAGED)
             else:
                 yield path.stem, history
-        self._trash.update(self._journals.glob("*.partial"))
-        self._trash.update(each for each in self._journals.glob("*.unsynced") if each.stem not in self._files)
-        self._release_orphans()
+        markers = [each for each in self._journals.glob("*.unsynced") if each.stem not in self._files]
+        for path in (*markers, *self._journals.glob("*.partial")):
+            self._trash.add(path)
+        self._trash.add_orphans()
         with contextlib.suppress(OSError):
             sync_folder(self._folder)
         self.tidy()
@@ -236,16 +230,8 @@ class SessionStore:
                 self._is_failing_to_sync = False
 
     def tidy(self) -> None:
-        """Delete what is no longer needed. What cannot be deleted, as in a read-only folder, is left for next time."""
-        with self._lock:
-            trash = self._trash.copy()
-            tensors = self.tensors.unclaimed()
-        for path in trash:
-            self._delete(path)
-        with contextlib.suppress(OSError):
-            if self._syncs and (trash or tensors):  # Else a power cut could bring back a journal without its tensors.
-                sync_folder(self._journals)
-            self.tensors.delete(tensors)
+        """Delete what is no longer needed."""
+        self._trash.empty()
 
     def _install(self, draft: Draft, parts: Iterable[bytes], length: int, blobs: list[Blob], changes: int) -> None:
         self.check(draft)
@@ -270,7 +256,7 @@ class SessionStore:
         file.changes += changes - draft.replaced_changes
         self._journal_bytes += file.length - before
         self._files[draft.key] = file
-        self._trash -= {file.path, file.marker}
+        self._trash.keep_journal(file.path)
         self._claim(blobs)
         self.tensors.release(blob.name for blob in file.blobs)
         file.blobs = blobs
@@ -329,28 +315,6 @@ class SessionStore:
             return False
         return True
 
-    def _discard(self, path: Path) -> None:
-        """Renaming is quick at any size, and frees the name for a new session."""
-        try:
-            with contextlib.suppress(FileNotFoundError):
-                self._trash.add(path.replace(partial_of(path)))
-            marker_of(path).unlink(missing_ok=True)
-        except OSError:
-            self._trash |= {path, marker_of(path)}
-
-    def _delete(self, path: Path) -> None:
-        may_be_used_again = path.suffix != ".partial"
-        with self._lock if may_be_used_again else contextlib.nullcontext():
-            if path in self._trash and delete(path):
-                self._trash.discard(path)
-
-    def _release_orphans(self) -> None:
-        """A journal that cannot be read now, or is a later release's, may need any of them."""
-        named = [names for names in self._unreadable.values() if names is not None]
-        if len(named) == len(self._unreadable):
-            with contextlib.suppress(OSError):
-                self.tensors.release_orphans(spared=set().union(*named))
-
     def _check_budget(self, needed: int, share: float, is_counted: bool = False) -> None:
         used = self.nbytes - needed if is_counted else self.nbytes
         free = max(int(share * self.budget) - used, 0)
@@ -365,10 +329,3 @@ class SessionStore:
         if needed > (1 - _HEADROOM) * free:
             problem = f"the disk is full: {needed} bytes are needed and {free} are free"
             raise ServiceError(Code.STORAGE, f"the session cannot be stored: {problem}")
-
-
-def _tensors_named_in(path: Path) -> set[str]:
-    """Of a damaged journal, which someone may yet mend."""
-    with contextlib.suppress(OSError):
-        return {name.decode() for name in _TENSOR_NAME.findall(path.read_bytes())}
-    return set()

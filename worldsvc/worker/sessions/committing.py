@@ -92,7 +92,7 @@ class Committer:
             self._note_dropped_bytes(session, holding)
             self._room.hand_over(session.key, holding)
         session.replay_seconds += timing.replayed_seconds()
-        self._snapshots.start_if_due(session)
+        self._snapshots.start_if_due(session, max(session.peak_bytes, self._manager.held_in_all(session.key)))
 
     def _reserve(self, session: WorkerSession, peak_bytes: int, timing: Timing, keeps_marks: bool) -> Slices[None]:
         """Afterwards the task has its turn."""

@@ -54,7 +54,7 @@ class Room:
             if (yield from self._reserve_or_release(key, need, is_behind)):
                 break
             can_ever_fit = need() <= manager.budgets[device] + manager.held_by(key, device)
-            if can_ever_fit and self._jobs and manager.reservations <= self._jobs and self.displace_jobs():
+            if can_ever_fit and self._displace_if_only_jobs_block(key):
                 continue
             is_anyone_ahead = manager.reservations or not all(map(is_behind, manager.records(WorkerSession)))
             if not is_anyone_ahead or not can_ever_fit:
@@ -155,7 +155,10 @@ class Room:
             return manager.growth(key, holding)[device]
 
         while not (yield from self._make_room(key, device, growth, lambda _: True)):
-            if not manager.reservations - self._stalled - {key} or growth() > manager.budgets[device]:
+            can_ever_fit = growth() <= manager.budgets[device]
+            if can_ever_fit and device == manager.device and self._displace_if_only_jobs_block(key):
+                continue
+            if not manager.reservations - self._stalled - {key} or not can_ever_fit:
                 raise self._over_budget(device, growth())
             self._stalled.add(key)
             try:
@@ -165,6 +168,11 @@ class Room:
         if manager.flights:
             kept = partial(manager.kept_by_flights, key, device, holding)
             yield from self._wait_for_flights(key, device, lambda: growth() + kept())
+
+    def _displace_if_only_jobs_block(self, key: str) -> bool:
+        """A step ends soon, and a job may take minutes."""
+        others = self._manager.reservations - self._stalled - {key}
+        return bool(others) and others <= self._jobs and self.displace_jobs()
 
     def _wait_for_flights(self, key: str, device: str, need: Need) -> Slices[None]:
         """Enlarge a reservation by what flights keep. It waits and moves nobody, because they only shrink."""

@@ -82,17 +82,15 @@ class Snapshots:
         self._large_unawaited += writing.is_large
         self._spawn(self._finish_unawaited(writing), not writing.is_large)
 
-    def start_if_due(self, session: WorkerSession) -> None:
-        """When the journal is long, or replaying it would take long."""
+    def start_if_due(self, session: WorkerSession, nbytes: int) -> None:
+        """When the journal is long, or replaying it would take long for a session of so many bytes."""
         model = session.loaded.model
         length = self._store.journal_length(session.key)
-        worth_seconds = max(_LONGEST_REPLAY_S, session.peak_bytes / _BYTES_FOR_A_SECOND)
+        worth_seconds = max(_LONGEST_REPLAY_S, nbytes / _BYTES_FOR_A_SECOND)
         is_due = length >= model.journal_length or session.replay_seconds >= worth_seconds
         if not length or not is_due or session.tier != "device":
             return
-        if (
-            self._large_unawaited and session.peak_bytes >= _LARGE_BYTES
-        ):  # In the queue it would keep old tensors alive.
+        if self._large_unawaited and nbytes >= _LARGE_BYTES:  # In the queue it would keep old tensors alive.
             return
         compact = model.durable_form(session.state.items())
         if compact is not None or length >= _LONGEST_JOURNAL:
