@@ -105,7 +105,9 @@ async def disturbed_run(target: Target, kills: list[str], rng: random.Random) ->
         sessions = [await client.open(**target.script.opening(seed)) for seed, client in enumerate(clients)]
         for seed, session in enumerate(sessions):
             players.create_task(play(session, seed))
-        for kill in kills:
+        for done, kill in enumerate(kills):
+            if done % 20 == 0:
+                print(f"{done} of {len(kills)} kills", file=sys.stderr)
             pid = await target.worker()
             before = sum(map(len, chunks))
             async with asyncio.timeout(120):

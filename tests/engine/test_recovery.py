@@ -98,6 +98,27 @@ def test_a_steps_last_try_has_the_worker_to_itself(tmp_path):
         assert [each.receive()["actions"].item() for each in (unlucky, other)] == [1, 2]
 
 
+@pytest.mark.slow
+def test_steps_that_shared_two_dead_workers_are_not_blamed_for_a_third(tmp_path):
+    def kill_once_reached():
+        until(reached.exists)
+        reached.unlink()
+        server.kill_worker()
+
+    reached = tmp_path / "gate.reached"
+    with Server(PUPPET) as server, server.robot() as first, server.robot() as second:
+        for robot in (first, second):
+            robot.infer(str(id(robot)))
+        for robot in (first, second):
+            robot.send({"session_id": str(id(robot)), "gate": str(tmp_path / "gate")})
+        for restarts in range(3):
+            queued = 2 if restarts < 2 else 1
+            until(lambda: [server.stats()["workers"][0][key] for key in ("restarts", "queued")] == [restarts, queued])  # noqa: B023
+            kill_once_reached()
+        (tmp_path / "gate").touch()
+        assert [robot.receive()["actions"].item() for robot in (first, second)] == [2, 2]
+
+
 def test_a_robot_that_never_got_its_reply_gets_it_when_it_asks_again(server, tmp_path):
     request = {"gate": str(tmp_path / "gate")}
     with server.robot(model="puppet") as robot:
