@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from worldsvc import allocator
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.loading import tensors_of
 from worldsvc.ipc.channel import Channel
@@ -67,6 +68,7 @@ class WorkerMain:
         self._workspace = Workspace()
 
     def run(self) -> None:
+        allocator.use_one_heap()  # Other threads load sessions, and their own heaps would not shrink again.
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._answer_stats, daemon=True).start()
         first = self._requests.get()

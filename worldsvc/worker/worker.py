@@ -1,7 +1,9 @@
 """The work of one device: it turns requests into tasks, and their results and failures into replies."""
 
 import itertools
+import time
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -105,6 +107,8 @@ class Worker:
     def stats(self, deadline: float = 0) -> WorkerStats:
         """Any thread may ask. Until `deadline` it waits for the work that follows replies which are already sent."""
         self._replier.wait_for_follow_ups(deadline)
+        if freed := self.sessions.background.freed:
+            futures.wait([freed], deadline - time.monotonic())
         return replace(
             self._memory.report(),
             queued=self.scheduler.live_tasks,

@@ -36,6 +36,7 @@ class Background:
         self.large_snapshots = self._pool(1, "large-snapshots")
         self.small_snapshots = self._pool(1, "small-snapshots")
         self._freeing = self._pool(1, "freeing")
+        self.freed: Future[None] | None = None  # Done once all that sessions have let go of so far is freed.
         self._change_lock = threading.Lock()
         self._next_change: Future[None] = Future()
 
@@ -88,10 +89,7 @@ class Background:
             yield
         finally:
             self._manager.reset_peak("cpu")
-            self._freeing.submit(self._free, flight)
-
-    def wait_until_freed(self) -> Slices[None]:
-        return wait_for(self._freeing.submit(lambda: None))
+            self.freed = self._freeing.submit(self._free, flight)
 
     def read(self, flight: Flight, reader: Reader[T], pool: ThreadPoolExecutor | None = None) -> Slices[dict[str, T]]:
         """Have another thread call `reader` with each of the flight's tensors, whole."""

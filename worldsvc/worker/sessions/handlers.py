@@ -15,7 +15,7 @@ from worldsvc.ipc.sessions import Imported, StepOutput
 from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.settings import Settings
-from worldsvc.slices import Slices, Turn
+from worldsvc.slices import Slices, Turn, wait_for
 from worldsvc.state import SessionStateManager
 from worldsvc.state.copies import Copies
 from worldsvc.state.flights import AbandonedError
@@ -211,7 +211,8 @@ class SessionHandlers:
 
     def _clear_away(self) -> Slices[Done]:
         yield from self.background.run(self.store.tidy)
-        yield from self.background.wait_until_freed()
+        if freed := self.background.freed:
+            yield from wait_for(freed)
         return Done()
 
     def _step_output(self, session: WorkerSession, timing: Timing) -> StepOutput:
