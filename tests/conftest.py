@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 
@@ -39,6 +40,12 @@ def patience_with_a_gpu(request, monkeypatch):
     """There a server compiles, and warms up with a whole window, before it is ready."""
     if request.node.get_closest_marker("gpu"):
         monkeypatch.setattr("worldsvc.testing.server.PATIENCE_S", 300)
+
+
+@pytest.fixture(autouse=True)
+def snapshots_by_count_alone(monkeypatch):
+    """For a worker in the test's own process, so that what it does will not depend on the machine's speed."""
+    monkeypatch.setattr("worldsvc.worker.sessions.snapshots._LONGEST_REPLAY_S", math.inf)
 
 
 @pytest.fixture

@@ -46,8 +46,7 @@ def test_the_decoder_forgets_exactly_then(dtype, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["self_forcing", "krea", "universal"])
-def test_a_long_replay_skips_early_chunks_and_ends_in_the_same_state(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("worldsvc.worker.sessions.snapshots._LONGEST_REPLAY_S", 1000)
+def test_a_long_replay_skips_early_chunks_and_ends_in_the_same_state(family, tmp_path):
     local = start(family, tmp_path)
     local.open("a")
     steps = local.loaded.model._decoder_chunks + 4

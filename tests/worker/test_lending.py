@@ -116,6 +116,7 @@ def test_nothing_is_lent_while_a_job_runs(start):
     local.open("a")
     take_steps(local, "a", steps=2)
     call = local.send_job(local.job_request())
+    local.worker.scheduler.run_slice()
     assert local.stats()["borrowed"] == 0
     succeeded(local.answer(call))
     take_steps(local, "a")
