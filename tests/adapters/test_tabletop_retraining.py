@@ -54,7 +54,7 @@ def test_the_built_in_folder_is_served_by_its_name():
     assert checkpoints.serve_command(SHIPPED).split()[:3] == ["worldsvc", "serve", "tabletop"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sessions_go_on_with_the_weights_that_training_has_replaced(tmp_path):
     """`output` begins as a copy of the built-in folder, so it stands for that too."""
     output = shutil.copytree(SHIPPED, tmp_path / "weights")

@@ -69,7 +69,7 @@ def test_one_card_refuses_it(planned, small_card):
         fitting.check_plans(sizing_on(small_card, planned), torch.device("cuda", 0), needs_session=False)
 
 
-@pytest.mark.parametrize("mode", ["tensor", "fsdp"])
+@pytest.mark.parametrize("mode", ["tensor", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_two_cards_give_a_large_cards_actions(mode, model, planned, small_card):
     expected = actions_on_a_large_card(model)
     flags = [*TWO_CARDS, "--parallel", f"{mode}=2", "--offload", "none", *FLAGS]
