@@ -102,6 +102,18 @@ def test_frames_come_as_jpeg_or_as_h264_fragments_that_join_up(wire):
     assert psnr(np.stack([frame.to_ndarray(format="rgb24") for frame in frames]), np.stack(raw)) > 28
 
 
+def test_an_input_that_follows_a_resumed_stream_goes_to_the_new_one(server, wire):
+    session = open_session(wire)
+    start = {"type": "stream", "session": session, "fps": 0, "token": "the same client"}
+    wire.ask(start)
+    wire.send({"type": "input", "session": session, "input": 0, "inputs": RIGHT})
+    wire.receive()
+    with server.robot("/v1/session") as again:
+        again.send(start)
+        again.send({"type": "input", "session": session, "input": 1, "inputs": RIGHT})
+        assert [again.receive().get("input") for _ in range(3)][-1] == 1
+
+
 def test_nothing_from_before_a_reset_follows_its_acknowledgement(wire):
     session = open_session(wire)
     wire.ask({"type": "stream", "session": session, "fps": 0, "format": "h264"})

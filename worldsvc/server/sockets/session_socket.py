@@ -46,7 +46,7 @@ class _Connection:
         self._requests = SessionRequests(engine, socket, socket.owner)
         self._room = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
         self._order: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
-        self._resets = 0  # Resets and rewinds in progress.
+        self._restarts = 0  # Resets, rewinds and starts of streams in progress.
 
     async def run(self) -> None:
         try:
@@ -77,21 +77,21 @@ class _Connection:
     async def _in_order(self, request: messages.AnyRequest) -> AsyncIterator[None]:
         """A stream's inputs overtake requests that wait for a long step. Piling up, they would block the socket.
 
-        They do not overtake a reset or a rewind, which would discard them.
+        They do not overtake a reset, a rewind or a stream that replaces an earlier one, which would discard them.
         """
         if isinstance(request, messages.Open):
             yield
             return
-        is_reset = isinstance(request, messages.Reset | messages.Rewind)
+        is_restart = isinstance(request, messages.Reset | messages.Rewind | messages.Stream)
         overtakes = (
-            isinstance(request, messages.Input) and self._requests.is_streaming(request.session) and not self._resets
+            isinstance(request, messages.Input) and self._requests.is_streaming(request.session) and not self._restarts
         )
-        self._resets += is_reset
+        self._restarts += is_restart
         try:
             async with self._order.setdefault((request.session, overtakes), asyncio.Lock()):
                 yield
         finally:
-            self._resets -= is_reset
+            self._restarts -= is_restart
 
     async def _send(self, reply: dict[str, Any], request: dict[str, Any]) -> None:
         kinds = {"request": int, "session": str}
