@@ -55,14 +55,3 @@ def delete(path: Path) -> bool:
             log.warning("%s cannot be deleted: %s", path, error.strerror)
             return False
     return True
-
-
-def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
-    """A reader finds the old content or the new, whenever this process is killed."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with open(partial, "wb", opener=private) as file:
-            file.writelines(parts)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
