@@ -265,6 +265,7 @@ class SessionStore:
     @contextlib.contextmanager
     def _open(self, key: str) -> Iterator[_Opened]:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._tidy_if_removed, key)
             with self._lock, reading_errors("its file"):
                 file = self._files.get(key)
                 if file is None:
@@ -273,6 +274,11 @@ class SessionStore:
                 stack.enter_context(self._claiming(file.blobs))
                 opened = _Opened(read_up_to(source, file.length), file.length, file.blobs, file.changes)
             yield opened
+
+    def _tidy_if_removed(self, key: str) -> None:
+        """Its reader was the last to need its tensors, and may have outlasted the tidying that followed the removal."""
+        if key not in self._files:
+            self.tidy()
 
     @contextlib.contextmanager
     def _claiming(self, blobs: list[Blob]) -> Iterator[None]:
