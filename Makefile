@@ -3,7 +3,7 @@ BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
 INSTALLED := .venv/.installed
 
-.PHONY: setup run bench bench-large gpu-check gpu-test real-size evaluate soak fuzz stress train test test-slow test-simulated test-long test-vision perf lint format typecheck layout
+.PHONY: setup run bench bench-large bench-real-time gpu-check gpu-test real-size evaluate soak fuzz stress train test test-slow test-simulated test-long test-vision perf lint format typecheck layout
 
 setup: $(INSTALLED)
 
@@ -23,6 +23,9 @@ bench: setup
 
 bench-large: setup
 	$(BIN)/python -m benchmarks.large_sessions $(ARGS)
+
+bench-real-time: setup
+	$(BIN)/python -m benchmarks.real_time $(ARGS)
 
 # These two use whichever Python has a CUDA build of torch, and install nothing.
 gpu-check:

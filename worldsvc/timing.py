@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from worldsvc.clock import Clock, Moment
@@ -16,6 +16,7 @@ class _Lap(NamedTuple):
     end: Moment
     ends_denoising_step: bool = False
     is_replayed: bool = False
+    share: float = 0  # Of the device, which the members of a batch divide among them.
 
 
 @dataclass
@@ -24,6 +25,7 @@ class _Totals:
     milliseconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     denoising_steps: list[float] = field(default_factory=list)
     replayed_seconds: float = 0
+    device_seconds: float = 0
 
     def add(self, lap: _Lap) -> None:
         """A lap that the device has yet to finish counts as far as the host has come."""
@@ -31,6 +33,8 @@ class _Totals:
         self.milliseconds[lap.stage] += 1000 * (end - self.until)
         if lap.is_replayed:
             self.replayed_seconds += end - self.until
+        if lap.stage != "restore":
+            self.device_seconds += lap.share * (end - self.until)
         self.until = end
         if lap.ends_denoising_step:
             self.denoising_steps.append(self.milliseconds["denoise"] - sum(self.denoising_steps))
@@ -46,6 +50,7 @@ class Timing:
         self._skipped = 0
         self._stage = "prepare"
         self._is_replayed = False
+        self._share = 0.0
 
     def enter(self, stage: str) -> None:
         """Count time under `stage` from now on."""
@@ -79,6 +84,10 @@ class Timing:
     def replayed_seconds(self) -> float:
         return self._so_far().replayed_seconds
 
+    def device_seconds(self) -> float:
+        """What its turns have cost so far, without those that restored its session."""
+        return self._so_far().device_seconds
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Count the block as one slice, where there is no scheduler to call the next two methods."""
@@ -88,13 +97,15 @@ class Timing:
         finally:
             self.end_slice(self._clock.mark())
 
-    def begin_slice(self, clock: Clock, start: Moment, was_waiting: bool = False) -> None:
+    def begin_slice(self, clock: Clock, start: Moment, was_waiting: bool = False, share: float = 0) -> None:
         """Time in which another thread worked for it, or made room for it, counts under its own stage."""
         self._clock = clock
         self._book(_Lap(self._stage if was_waiting else "queue", start))
+        self._share = share
 
     def end_slice(self, end: Moment) -> None:
-        self._book(_Lap(self._stage, end, is_replayed=self._is_replayed))
+        self._book(_Lap(self._stage, end, is_replayed=self._is_replayed, share=self._share))
+        self._share = 0
 
     def start_over(self) -> None:
         """The work so far was in vain, and counts as `retry`."""
@@ -112,7 +123,7 @@ class Timing:
         return {"stages": dict(totals.milliseconds), "steps": totals.denoising_steps, "skipped": self._skipped}
 
     def _lap(self) -> _Lap:
-        return _Lap(self._stage, self._clock.mark(), is_replayed=self._is_replayed)
+        return _Lap(self._stage, self._clock.mark(), is_replayed=self._is_replayed, share=self._share)
 
     def _book(self, lap: _Lap) -> None:
         self._unfinished.append(lap)
@@ -124,7 +135,7 @@ class Timing:
         self._book(self._lap())
         self._clock.poll()
         done = self._totals
-        totals = _Totals(done.until, done.milliseconds.copy(), done.denoising_steps.copy(), done.replayed_seconds)
+        totals = replace(done, milliseconds=done.milliseconds.copy(), denoising_steps=done.denoising_steps.copy())
         for lap in self._unfinished:
             totals.add(lap)
         return totals

@@ -15,8 +15,22 @@ from worldsvc.adapters.dreamzero.sampler import GUIDANCE, SHIFT
 from worldsvc.adapters.dreamzero.step_cache import STEPS
 from worldsvc.adapters.dreamzero.weights import list_weights, load_networks
 from worldsvc.adapters.fields import PROMPT, RETURN_FRAMES
-from worldsvc.sdk import Adapter, Description, Field, MemoryPlan, Mode, Repository, VideoOffer, Workspace, weight_bytes
+from worldsvc.sdk import (
+    Adapter,
+    Description,
+    Field,
+    MemoryPlan,
+    Mode,
+    Policy,
+    Repository,
+    VideoOffer,
+    Workspace,
+    weight_bytes,
+)
 from worldsvc.sdk.wan import PromptTokenizer
+
+_TICKS_PER_FRAME = 3  # A call's 8 frames span 24 control steps.
+_FRAME_AGES = (23, 16, 8, 0)  # As the authors' test client sends them.
 
 
 class DreamZeroAdapter(Adapter):
@@ -49,12 +63,13 @@ class DreamZeroAdapter(Adapter):
                 "frames": Field(kind="frames", shape=(*config.video_size, 3)),
             },
             ignored=("observation/cartesian_position",),
+            policy=self._policy(),
         )
         return Description(
             name=self._repository.name,
             family="dreamzero",
             modes={"policy": policy},
-            fps=config.fps / 3,  # A call's 8 frames span 24 control steps.
+            fps=config.fps / _TICKS_PER_FRAME,
             video=VideoOffer(
                 size=config.video_size[::-1],
                 frames=config.head.num_frames,
@@ -87,6 +102,11 @@ class DreamZeroAdapter(Adapter):
         tokenizer = self._tokenizer()
         networks = load_networks(self._config, weights, device, dtype, workspace)
         return DreamZeroModel(networks, tokenizer, self._config, self._options)
+
+    def _policy(self) -> Policy:
+        if self._options.history == "streaming":
+            return Policy(action_kind="position", frame_stride=_TICKS_PER_FRAME, promises="held")
+        return Policy(action_kind="position", frame_ages=_FRAME_AGES, promises="held")
 
     def _tokenizer(self) -> PromptTokenizer:
         # The release has no tokenizer of its own.

@@ -10,6 +10,7 @@ from torch import Tensor
 from worldsvc.adapters.dreamzero import observation, prompts
 from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
 from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
+from worldsvc.adapters.dreamzero.holding import held_actions
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.dreamzero.planning import plan_session
@@ -156,6 +157,7 @@ class DreamZeroModel(Model):
             seed=inputs["seed"],
             want_video=inputs.get("return_frames", False),
             timing=step.timing,
+            held=held_actions(inputs, self._config, condition.device),
         )
         actions, latents = yield from step.sample("prediction", denoising)
         state.position = position + BLOCK

@@ -67,9 +67,16 @@ def restore_actions(sample: Tensor, inputs: Values, config: DreamZeroConfig) -> 
     low, high = (bound.astype(np.float32) for bound in _bounds(config.actions))
     normalised = sample[0, :, : len(low)].float().cpu().numpy()
     actions = (normalised + 1) / 2 * (high - low) + low
-    origins = [_reading(inputs if channel.relative else {}, channel) for channel in config.actions]
-    absolute: NDArray[np.float32] = (actions + np.concatenate(origins)).astype(np.float32)
+    absolute: NDArray[np.float32] = (actions + _origin(inputs, config)).astype(np.float32)
     return absolute
+
+
+def normalise_actions(actions: NDArray[np.floating], inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
+    """The inverse of `restore_actions`, for rows in the robot's units."""
+    low, high = _bounds(config.actions)
+    span = np.where(high != low, high - low, 1)
+    normalised: NDArray[np.float32] = (2 * (actions - _origin(inputs, config) - low) / span - 1).astype(np.float32)
+    return normalised
 
 
 def start_canvas(image: Image | None, seed: int, config: DreamZeroConfig) -> Tensor:
@@ -84,6 +91,11 @@ def state_after(actions: NDArray[np.float32], config: DreamZeroConfig) -> dict[s
     ends = np.cumsum([len(channel.low) for channel in config.actions])
     parts = np.split(actions[-1].astype(np.float64), ends[:-1])
     return {channel.key: part for channel, part in zip(config.actions, parts, strict=True)}
+
+
+def _origin(inputs: Values, config: DreamZeroConfig) -> NDArray[np.float64]:
+    """What each action is relative to."""
+    return np.concatenate([_reading(inputs if channel.relative else {}, channel) for channel in config.actions])
 
 
 def _reading(inputs: Values, channel: Channel) -> NDArray[np.float64]:

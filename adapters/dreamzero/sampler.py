@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
+from worldsvc.adapters.dreamzero.holding import HeldActions
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.dreamzero.step_cache import STEPS, StepCache
@@ -70,6 +71,7 @@ class Sampler:
         seed: int,
         want_video: bool,
         timing: Timing,
+        held: HeldActions | None = None,
     ) -> Slices[tuple[Tensor, Tensor | None]]:
         """Normalised actions [1, horizon, action_dim], and latents [1, C, 2, h, w] if they are wanted.
 
@@ -96,7 +98,7 @@ class Sampler:
                 video_velocity = flows[-1].lerp(flows[0], GUIDANCE)
                 schedule.observe(step, video_velocity)
             video.step(video_velocity)
-            actions.step(action_velocity)
+            actions.step(action_velocity if held is None else held.steer(actions.sample, action_velocity, SIGMAS[step]))
             timing.end_denoising_step()
         return actions.sample, video.sample.to(self._dtype) if want_video else None
 

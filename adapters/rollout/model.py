@@ -175,7 +175,7 @@ class RolloutModel(Model):
         if step.steps_to_follow >= self._decoder_chunks:
             return None
         step.timing.enter("decode")
-        video, cache = yield from self.networks.vae.decode(latents, state.vae_decoder_cache)
+        video, cache = yield from self.networks.vae.decode(latents, state.vae_decoder_cache, on_frames=step.on_frames)
         state.vae_decoder_cache = tuple(cache)
         return video
 

@@ -15,6 +15,7 @@ from worldsvc.sdk import (
     Field,
     MemoryPlan,
     Mode,
+    Policy,
     Repository,
     VideoOffer,
     Weights,
@@ -43,6 +44,7 @@ _MODES = {
             "return_frames": RETURN_FRAMES,
         },
         outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE)},
+        policy=Policy(action_kind="velocity", promises="imagined"),
     ),
 }
 _VIDEO = VideoOffer(

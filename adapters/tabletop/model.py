@@ -1,5 +1,7 @@
 """The built-in model's sessions."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -59,6 +61,14 @@ class Networks(nn.Module):
         self.text = TextEncoder(config.text)
 
 
+class Moment(NamedTuple):
+    """What the transformer reads of the session's present, or of a future that it imagines."""
+
+    latent: Tensor  # The newest latent frame.
+    position: int
+    kv_cache: tuple[Tensor, ...]
+
+
 class TabletopState(EncoderStreamView):
     """The ring buffer holds the newest latent frames: observed ones in a policy session, and predicted ones in play."""
 
@@ -74,6 +84,9 @@ class TabletopState(EncoderStreamView):
         ring = self.vae_encoder_out
         assert ring is not None, "a session is given a frame before it is asked for one"
         return ring[:, :, -frames:]
+
+    def present(self) -> Moment:
+        return Moment(self.newest(1), self.position, self.kv_cache)
 
 
 def session_items(config: TabletopConfig, mode: str, itemsize: int, prompt_tokens: int) -> dict[str, int]:
@@ -179,26 +192,61 @@ class TabletopModel(Model):
     def _step_policy(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
         yield from self._observe(step, state, inputs["image"])
         pusher = self._tensor(inputs["state"].clip(0, 1))[None]
-        actions = yield from self._choose_actions(step, state, pusher, inputs.get("prompt", ""))
+        if "horizon" in inputs:
+            self._read_prompt(step, state, inputs.get("prompt", ""))
+            actions = yield from step.sample("actions", self._plan_ahead(step, state, pusher, inputs))
+        else:
+            actions = yield from self._choose_actions(step, state, pusher, inputs.get("prompt", ""))
         outputs: dict[str, object] = {"actions": actions[0].float().cpu().numpy()}
         if inputs.get("return_frames") and not step.steps_to_follow:
-            predicted = yield from self._predict(step, state, actions)
+            predicted = yield from self._predict(step, state, actions[:, :FRAMES_PER_LATENT])
             step.timing.enter("decode")
             video, _ = yield from self.networks.vae.decode(torch.cat([held_still(state.newest(1)), predicted], dim=2))
             outputs["frames"] = Video(video[:, :, 1:])
         return outputs
 
     def _choose_actions(self, step: Step, state: TabletopState, pusher: Tensor, prompt: str) -> Slices[Tensor]:
-        network = self.networks.network
+        self._read_prompt(step, state, prompt)
+        step.timing.enter("denoise")
+        actions = yield from step.sample("actions", self._act(state, state.present(), pusher))
+        step.timing.end_denoising_step()
+        return actions.clamp(-1, 1)
+
+    def _plan_ahead(self, step: Step, state: TabletopState, pusher: Tensor, inputs: Values) -> Slices[Tensor]:
+        """Actions for at least `horizon` ticks, chunk by chunk in the model's own imagination. Nothing is stored.
+
+        The promised actions take the place of its own, so it plans on from where the robot will really be.
+        """
+        step.timing.enter("denoise")
+        promised = self._tensor(inputs["plan"][: inputs["promised"]].clip(-1, 1))[None]
+        moment = state.present()
+        chunks: list[Tensor] = []
+        for tick in range(0, inputs["horizon"], FRAMES_PER_LATENT):
+            if chunks:
+                moment = yield from self._imagine(state, moment, chunks[-1])
+                pusher = pusher_position(moment.latent)
+            actions = promised[:, tick : tick + FRAMES_PER_LATENT]
+            if actions.shape[1] < FRAMES_PER_LATENT:
+                chosen = yield from self._act(state, moment, pusher)
+                actions = torch.cat([actions, chosen[:, actions.shape[1] :].clamp(-1, 1)], dim=1)
+            chunks.append(actions)
+            step.timing.end_denoising_step()
+        return torch.cat(chunks, dim=1)
+
+    def _imagine(self, state: TabletopState, moment: Moment, actions: Tensor) -> Slices[Moment]:
+        latent = yield from self._next_latent(state, moment, actions)
+        cache = yield from self._extend_cache(latent, moment.position, moment.kv_cache)
+        return Moment(latent, moment.position + 1, cache)
+
+    def _read_prompt(self, step: Step, state: TabletopState, prompt: str) -> None:
         if (ids := self._tokenize(prompt)) != state.prompt_ids:
             step.timing.enter("encode")
             state.prompt_ids = ids
-            state.text_context = network.transformer.text_context(self.networks.text(ids))
-        step.timing.enter("denoise")
-        arguments = pusher, state.text_context, [state.position], state.kv_cache
-        actions = yield from step.sample("actions", batched(network.act, (0, 0, 0, _KV_AXIS), 0, *arguments))
-        step.timing.end_denoising_step()
-        return actions.clamp(-1, 1)
+            state.text_context = self.networks.network.transformer.text_context(self.networks.text(ids))
+
+    def _act(self, state: TabletopState, moment: Moment, pusher: Tensor) -> Slices[Tensor]:
+        arguments = pusher, state.text_context, [moment.position], moment.kv_cache
+        return batched(self.networks.network.act, (0, 0, 0, _KV_AXIS), 0, *arguments)
 
     def _observe(self, step: Step, state: TabletopState, frames: NDArray[np.uint8]) -> Slices[None]:
         """Encode every frame now, even an incomplete group of four, because the policy needs the newest frame."""
@@ -218,21 +266,24 @@ class TabletopModel(Model):
         """Commit the ring's newest frames to the rolling KV cache."""
         step.timing.enter("commit")
         for latent in state.newest(frames).split(1, dim=2):
-            arguments = latent, [state.position], state.kv_cache
-            blocks = yield from batched(self.networks.network.commit, (0, 0, _KV_AXIS), _KV_AXIS, *arguments)
-            state.kv_cache = (*state.kv_cache, *blocks)[-CACHED_FRAMES:]
+            state.kv_cache = yield from self._extend_cache(latent, state.position, state.kv_cache)
             state.position += 1
+
+    def _extend_cache(self, latent: Tensor, position: int, cache: tuple[Tensor, ...]) -> Slices[tuple[Tensor, ...]]:
+        blocks = yield from batched(self.networks.network.commit, (0, 0, _KV_AXIS), _KV_AXIS, latent, [position], cache)
+        return (*cache, *blocks)[-CACHED_FRAMES:]
 
     def _predict(self, step: Step, state: TabletopState, actions: Tensor) -> Slices[Tensor]:
         step.timing.enter("denoise")
-        previous = state.newest(1)
-        # The seed and the position decide the noise, so a session has no generator to keep.
-        noise = np.random.default_rng([state.seed, state.position]).normal(0, _NOISE, previous.shape)
-        arguments = previous, actions, self._tensor(noise), [state.position], state.kv_cache
-        prediction = batched(self.networks.network.predict, (0, 0, 0, 0, _KV_AXIS), 0, *arguments)
-        latent = yield from step.sample("latent", prediction)
+        latent = yield from step.sample("latent", self._next_latent(state, state.present(), actions))
         step.timing.end_denoising_step()
         return latent
+
+    def _next_latent(self, state: TabletopState, moment: Moment, actions: Tensor) -> Slices[Tensor]:
+        # The seed and the position decide the noise, so a session has no generator to keep.
+        noise = np.random.default_rng([state.seed, moment.position]).normal(0, _NOISE, moment.latent.shape)
+        arguments = moment.latent, actions, self._tensor(noise), [moment.position], moment.kv_cache
+        return batched(self.networks.network.predict, (0, 0, 0, 0, _KV_AXIS), 0, *arguments)
 
     def _tensor(self, array: NDArray[np.floating]) -> Tensor:
         like = self.networks.network.action_tokens

@@ -10,8 +10,8 @@ from tests.support.servers import ROOT, python
 
 SDK = """
     Adapter AudioOffer AudioRequest CheckpointFile Control Description Field Generation Image ImageOffer
-    ImageRequest Item JobRequest LatentBuffer Loras MemoryPlan Mode Model Output Progress ProgressLog Repository
-    ServiceError
+    ImageRequest Item JobRequest LatentBuffer Loras MemoryPlan Mode Model Output Policy Progress ProgressLog
+    Repository ServiceError
     SessionState SessionStateManager SessionView Slices Source StartupError Step Timing Values Video VideoOffer
     VideoRequest Weights Workspace bad_input finish parse_config place_network read_controls to_device video_request
     weight_bytes

@@ -173,11 +173,11 @@ def test_a_live_step_finds_little_of_a_job_queued_on_a_gpu(job_slice):
     assert name == "s" and start - arrival < SHORT_SLICE_S
 
 
-@pytest.mark.parametrize(("models", "has_absent_sessions"), [(1, False), (2, False), (1, True)])
-def test_the_host_waits_for_a_live_step_only_where_other_work_could_want_it(models, has_absent_sessions):
+@pytest.mark.parametrize(("models", "has_impatient_sessions"), [(1, False), (2, False), (1, True)])
+def test_the_host_waits_for_a_live_step_only_where_other_work_could_want_it(models, has_impatient_sessions):
     gpu = Gpu(models)
-    gpu.scheduler.has_absent_sessions = has_absent_sessions
-    is_alone = models == 1 and not has_absent_sessions
+    gpu.scheduler.has_impatient_sessions = has_impatient_sessions
+    is_alone = models == 1 and not has_impatient_sessions
     gpu.add("model", "s", 100, 0.01)
     gpu.run(100)
     queued = round((gpu.busy_until - gpu.host) / 0.01)

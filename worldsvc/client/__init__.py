@@ -3,6 +3,18 @@
 from worldsvc.client.asynchronous import AsyncClient, AsyncSession, AsyncStream
 from worldsvc.client.blocking import Client, Session, Stream
 from worldsvc.client.chunk import Chunk
+from worldsvc.client.control.controllers import AsyncController, Controller
 from worldsvc.protocol.errors import ServiceError
 
-__all__ = ["AsyncClient", "AsyncSession", "AsyncStream", "Chunk", "Client", "ServiceError", "Session", "Stream"]
+__all__ = [
+    "AsyncClient",
+    "AsyncController",
+    "AsyncSession",
+    "AsyncStream",
+    "Chunk",
+    "Client",
+    "Controller",
+    "ServiceError",
+    "Session",
+    "Stream",
+]

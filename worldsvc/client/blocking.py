@@ -23,10 +23,14 @@ class _Loop:
     def closed(self) -> bool:
         return self._loop.is_closed()
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise ConnectionError("the client is closed")
+
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         if self.closed:
             work.close()
-            raise ConnectionError("the client is closed")
+        self.check_open()
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def close(self) -> None:
@@ -39,11 +43,16 @@ class Client:
     """Connects at once. Its methods, and those of `Session` and `Stream`, are those of their asyncio twins."""
 
     def __init__(
-        self, url: str = "ws://127.0.0.1:8000", api_key: str | None = None, reconnect_for: float = 120
+        self,
+        url: str = "ws://127.0.0.1:8000",
+        api_key: str | None = None,
+        reconnect_for: float = 120,
+        *,
+        timeout: float | None = None,
     ) -> None:
         self._loop = _Loop()
         try:
-            self._client = self._loop.run(AsyncClient(url, api_key, reconnect_for).__aenter__())
+            self._client = self._loop.run(AsyncClient(url, api_key, reconnect_for, timeout=timeout).__aenter__())
         except BaseException:
             self._loop.close()
             raise
@@ -60,18 +69,28 @@ class Client:
         prompt: str | None = None,
         seed: int | None = None,
         format: FrameFormat = "raw",
+        timeout: float | None = None,
         **inputs: Any,
     ) -> "Session":
-        opening = self._client.open(mode, model=model, prompt=prompt, seed=seed, format=format, **inputs)
+        opening = self._client.open(
+            mode, model=model, prompt=prompt, seed=seed, format=format, timeout=timeout, **inputs
+        )
         return Session(self._loop, self._loop.run(opening))
 
-    def attach(self, session_id: str, *, format: FrameFormat = "raw") -> "Session":
-        return Session(self._loop, self._loop.run(self._client.attach(session_id, format=format)))
+    def attach(self, session_id: str, *, format: FrameFormat = "raw", timeout: float | None = None) -> "Session":
+        attaching = self._client.attach(session_id, format=format, timeout=timeout)
+        return Session(self._loop, self._loop.run(attaching))
 
     def import_session(
-        self, file: str | Path, session_id: str | None = None, *, format: FrameFormat = "raw"
+        self,
+        file: str | Path,
+        session_id: str | None = None,
+        *,
+        format: FrameFormat = "raw",
+        timeout: float | None = None,
     ) -> "Session":
-        return Session(self._loop, self._loop.run(self._client.import_session(file, session_id, format=format)))
+        importing = self._client.import_session(file, session_id, format=format, timeout=timeout)
+        return Session(self._loop, self._loop.run(importing))
 
     def close(self) -> None:
         """Disconnect. Sessions stay open on the server."""
@@ -94,38 +113,49 @@ class Session:
         self.model = session.model
         self.mode = session.mode
 
-    def step(self, *, prompt: str | None = None, **inputs: Any) -> Chunk:
-        return self._loop.run(self._session.step(prompt=prompt, **inputs))
+    def step(self, *, prompt: str | None = None, timeout: float | None = None, **inputs: Any) -> Chunk:
+        return self._loop.run(self._session.step(prompt=prompt, timeout=timeout, **inputs))
 
-    def set_prompt(self, prompt: str) -> int:
-        return self._loop.run(self._session.set_prompt(prompt))
+    def set_prompt(self, prompt: str, *, timeout: float | None = None) -> int:
+        return self._loop.run(self._session.set_prompt(prompt, timeout=timeout))
 
-    def reset(self, *, prompt: str | None = None, seed: int | None = None, **inputs: Any) -> None:
-        self._loop.run(self._session.reset(prompt=prompt, seed=seed, **inputs))
+    def reset(
+        self, *, prompt: str | None = None, seed: int | None = None, timeout: float | None = None, **inputs: Any
+    ) -> None:
+        self._loop.run(self._session.reset(prompt=prompt, seed=seed, timeout=timeout, **inputs))
 
-    def fork(self) -> "Session":
-        return Session(self._loop, self._loop.run(self._session.fork()))
+    def fork(self, *, timeout: float | None = None) -> "Session":
+        return Session(self._loop, self._loop.run(self._session.fork(timeout=timeout)))
 
-    def mark(self, name: str | None = None) -> str:
-        return self._loop.run(self._session.mark(name))
+    def mark(self, name: str | None = None, *, timeout: float | None = None) -> str:
+        return self._loop.run(self._session.mark(name, timeout=timeout))
 
-    def unmark(self, name: str) -> None:
-        self._loop.run(self._session.unmark(name))
+    def unmark(self, name: str, *, timeout: float | None = None) -> None:
+        self._loop.run(self._session.unmark(name, timeout=timeout))
 
-    def rewind(self, name: str) -> None:
-        self._loop.run(self._session.rewind(name))
+    def rewind(self, name: str, *, timeout: float | None = None) -> None:
+        self._loop.run(self._session.rewind(name, timeout=timeout))
 
-    def export(self, file: str | Path) -> None:
-        self._loop.run(self._session.export(file))
+    def export(self, file: str | Path, *, timeout: float | None = None) -> None:
+        self._loop.run(self._session.export(file, timeout=timeout))
 
-    def stream(self, fps: float | None = None) -> "Stream":
-        return Stream(self._loop, self._loop.run(self._session.stream(fps)))
+    def stream(
+        self,
+        fps: float | None = None,
+        require_realtime: bool = False,
+        *,
+        partial: bool = False,
+        timeout: float | None = None,
+    ) -> "Stream":
+        starting = self._session.stream(fps, require_realtime, partial=partial, timeout=timeout)
+        return Stream(self._loop, self._loop.run(starting))
 
-    def watch(self) -> "Stream":
-        return Stream(self._loop, self._loop.run(self._session.watch()))
+    def watch(self, *, partial: bool = False, until_stopped: bool = False, timeout: float | None = None) -> "Stream":
+        starting = self._session.watch(partial=partial, until_stopped=until_stopped, timeout=timeout)
+        return Stream(self._loop, self._loop.run(starting))
 
-    def close(self) -> None:
-        self._loop.run(self._session.close())
+    def close(self, *, timeout: float | None = None) -> None:
+        self._loop.run(self._session.close(timeout=timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -138,6 +168,10 @@ class Stream:
     def __init__(self, loop: _Loop, stream: AsyncStream) -> None:
         self._loop = loop
         self._stream = stream
+
+    @property
+    def realtime(self) -> bool:
+        return self._stream.realtime
 
     def push(self, **inputs: Any) -> int:
         return self._loop.run(self._stream.push(**inputs))

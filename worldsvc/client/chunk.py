@@ -21,6 +21,9 @@ class Chunk:
     input: int | None  # The step's number, or in a stream that of the newest input that it reflects.
     dropped_inputs: int  # So far, because newer ones came before they were used.
     skipped_chunks: int  # So far, because this reader was too slow.
+    # For a reader that asked for `partial` chunks:
+    offset: int = 0  # How many of the chunk's frames came before these.
+    partial: bool = False  # More of them follow.
 
     @classmethod
     def from_message(cls, message: dict[str, Any], skipped_here: int = 0) -> Self:
@@ -29,6 +32,8 @@ class Chunk:
             frames=decode_frames(outputs["frames"]) if "frames" in outputs else None,
             actions=np.array(outputs["actions"]) if "actions" in outputs else None,
             skipped_chunks=message.get("skipped_chunks", 0) + skipped_here,
+            offset=message.get("offset", 0),
+            partial=message.get("partial", False),
             **{
                 key: message[key]
                 for key in ("index", "timing", "performance", "epoch", "prompt", "input", "dropped_inputs")

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
@@ -39,20 +39,38 @@ class Position:
 class Connection:
     """If the socket is lost, it is opened again, and all that was not answered is sent again. Tokens make that safe."""
 
-    def __init__(self, url: str, api_key: str | None, reconnect_for: float) -> None:
+    def __init__(self, url: str, api_key: str | None, reconnect_for: float, timeout: float | None) -> None:
         self._url = url
         self._reconnect_for = reconnect_for
+        self._timeout = timeout
         self.headers = {} if api_key is None else {"Authorization": f"Bearer {api_key}"}
         self.inboxes: dict[str, Inbox] = {}  # By session: who takes the messages that answer no request.
         self.resumptions: dict[str, dict[str, bytes]] = {}  # By session: the messages that set its stream up again.
         self.positions: dict[str, Position] = {}
         self._numbers = itertools.count()
         self._waiting: dict[int, tuple[bytes, asyncio.Future[Message]]] = {}
+        self._sends: set[asyncio.Task[None]] = set()
         self._closing = False
 
     async def open(self) -> None:
-        await self._connect()
+        async with self.within(None, "connecting"):
+            await self._connect()
         self._reader = asyncio.create_task(self._read())
+
+    def timeout(self, given: float | None) -> float | None:
+        """A call's own, or else the client's."""
+        return self._timeout if given is None else given
+
+    @contextlib.asynccontextmanager
+    async def within(self, timeout: float | None, what: str) -> AsyncIterator[None]:
+        seconds = self.timeout(timeout)
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                yield
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            raise TimeoutError(f"{what}: the server has not answered within {seconds:g} s") from None
 
     async def request(self, kind: str, **fields: Any) -> Message:
         number = next(self._numbers)
@@ -77,11 +95,26 @@ class Connection:
         with contextlib.suppress(ConnectionClosed):  # The reader deals with that.
             await self._socket.send(data)
 
+    def send_soon(self, data: bytes) -> None:
+        """For a caller that cannot wait. If the connection has ended, the message is dropped."""
+
+        async def send() -> None:
+            with contextlib.suppress(ConnectionClosed):
+                await self._socket.send(data)
+
+        task = asyncio.create_task(send())
+        self._sends.add(task)
+        task.add_done_callback(self._sends.discard)
+
     async def close(self) -> None:
         self._closing = True
         await self._socket.close()
         self._reader.cancel()
         await asyncio.wait([self._reader])
+
+    def drop_socket(self) -> None:
+        """Treat it as lost, so that it is opened again."""
+        self._socket.transport.abort()
 
     def http_url(self, path: str) -> str:
         return _address(self._url).removesuffix(_PATH).replace("ws", "http", 1) + path
@@ -91,7 +124,7 @@ class Connection:
             socket = await connect(
                 _address(self._url), additional_headers=self.headers, compression=None, max_size=None
             )
-            self.hello: Message = _raise_if_error(unpack(await socket.recv(decode=False)))
+            self.hello: Message = await _hello(socket)
             self._socket = socket
         except InvalidStatus as error:
             if error.response.status_code in (401, 403):
@@ -151,7 +184,7 @@ class Connection:
         if "request" in message:
             answered = [self._waiting[message["request"]]] if message["request"] in self._waiting else []
         elif "session" in message:
-            if message["type"] != "session" and (inbox := self.inboxes.get(message["session"])):
+            if inbox := self.inboxes.get(message["session"]):
                 inbox(_error(message) if message["type"] == "error" else message)
             return
         else:  # The server could not read some request at all. Failing them all is better than one waiting for ever.
@@ -159,6 +192,15 @@ class Connection:
         for _, reply in answered:
             if not reply.done():
                 reply.set_result(message)
+
+
+async def _hello(socket: ClientConnection) -> Message:
+    """A server that is loading its models says nothing for minutes, so a caller may well give up."""
+    try:
+        return _raise_if_error(unpack(await socket.recv(decode=False)))
+    except BaseException:
+        socket.transport.abort()
+        raise
 
 
 def _address(url: str) -> str:

@@ -11,30 +11,32 @@ from typing import BinaryIO
 from worldsvc.protocol.errors import Code, ServiceError
 
 
-def transfer(url: str, headers: dict[str, str], body: Path | None, answer: BinaryIO) -> None:
-    """A GET, or a POST of the file `body`."""
+def transfer(url: str, headers: dict[str, str], body: Path | None, answer: BinaryIO, timeout: float | None) -> None:
+    """A GET, or a POST of the file `body`. A file may be large, so `timeout` limits each silence and not the whole."""
     with contextlib.ExitStack() as stack:
         data = None if body is None else stack.enter_context(body.open("rb"))
         request = urllib.request.Request(
             url, data, headers | ({"Content-Length": str(body.stat().st_size)} if body else {})
         )
         try:
-            response = stack.enter_context(urllib.request.urlopen(request))
+            response = stack.enter_context(urllib.request.urlopen(request, timeout=timeout))
             shutil.copyfileobj(response, answer)
         except urllib.error.HTTPError as error:
             raise refusal(error.read()) from error
         except urllib.error.URLError as error:
+            if isinstance(error.reason, TimeoutError):
+                raise error.reason from None
             raise ConnectionError(f"cannot reach {url}: {error.reason}") from error
         if response.length:  # When it is read in parts, an answer that breaks off raises nothing.
             raise ConnectionError(f"the answer from {url} broke off, {response.length} bytes before its end")
 
 
-def download(url: str, headers: dict[str, str], file: Path) -> None:
+def download(url: str, headers: dict[str, str], file: Path, timeout: float | None) -> None:
     """The file appears only once it is whole."""
     partial = file.with_name(f"{file.name}.partial")
     try:
         with partial.open("wb") as answer:
-            transfer(url, headers, None, answer)
+            transfer(url, headers, None, answer, timeout)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)

@@ -4,14 +4,12 @@ A request's `token` makes it safe to send again: a request that has been carried
 """
 
 import hashlib
-import time
 from typing import Any
 
 from worldsvc.engine.engine import Engine
-from worldsvc.engine.performance import performance_record
 from worldsvc.engine.session import Result, Session
-from worldsvc.ipc.sessions import RecallStep, ResetSession, Rewind, RunStep, SetMark, SetPrompt, StepOutput
-from worldsvc.media.payload import as_uint8
+from worldsvc.engine.stepping import Step, advance, recall
+from worldsvc.ipc.sessions import ResetSession, Rewind, SetMark, SetPrompt
 from worldsvc.metadata import Mark, SessionMetadata
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 
@@ -19,55 +17,24 @@ MAX_MARKS = 64
 REMEMBERED_REQUESTS = 32  # Of each session's resets, rewinds, marks and prompts. Steps have their numbers instead.
 
 
-async def step(
-    engine: Engine, session: Session, inputs: dict[str, Any], prompt: str | None, number: int, token: str | None
-) -> Result:
-    """With the `number` and the `token` of the last step, that step's result is given again."""
+async def step(engine: Engine, session: Session, asked: Step, is_controlled: bool) -> Result:
+    """`asked.input` is the step's number. With the number and the token of the last step, its result is given again."""
     async with session.turn:
         check_lockstep(session)
         metadata = session.metadata
-        if metadata.repeatable and number == metadata.steps - 1 and token == metadata.token:
+        if metadata.repeatable and asked.input == metadata.steps - 1 and asked.token == metadata.token:
             return await recall(engine, session)
-        if number != metadata.steps:
-            raise ServiceError(Code.OUT_OF_ORDER, f"the next step is {metadata.steps}; got {number}", "step")
-        return await advance(engine, session, inputs, prompt, number, token=token, repeatable=True)
+        if asked.input != metadata.steps:
+            raise ServiceError(Code.OUT_OF_ORDER, f"the next step is {metadata.steps}; got {asked.input}", "step")
+        if is_controlled:
+            engine.time_budget.claim_for_robot(session)
+        return await advance(engine, session, asked)
 
 
 def check_lockstep(session: Session) -> None:
     session.check_alive()
     if session.stream is not None:
         raise ServiceError(Code.STREAMING, "the session is streaming; send it inputs, or stop it first")
-
-
-async def advance(
-    engine: Engine,
-    session: Session,
-    inputs: dict[str, Any],
-    prompt: str | None,
-    input_number: int | None,
-    token: str | None = None,
-    repeatable: bool = False,
-) -> Result:
-    """Run a step, for a client, a robot or a stream. The caller holds the session's turn."""
-    started = time.perf_counter()
-    if prompt is None:
-        prompt = session.metadata.prompt
-    after = session.next_metadata(steps=session.metadata.steps + 1, prompt=prompt, token=token, repeatable=repeatable)
-    output = await engine.call(session, RunStep(session.metadata, after, {**inputs, "prompt": prompt}))
-    if "frames" in output.outputs:
-        session.frames += len(output.outputs["frames"]["data"])
-    result = _result(session, output, input_number, started)
-    engine.performance_log.add(result.performance)
-    engine.metrics.observe("step", result.performance)
-    session.announce(result)
-    return result
-
-
-async def recall(engine: Engine, session: Session) -> Result:
-    """The last step's result. The caller holds the session's turn."""
-    started = time.perf_counter()
-    output = await engine.call(session, RecallStep(session.metadata))
-    return _result(session, output, session.metadata.steps - 1, started)
 
 
 async def set_prompt(engine: Engine, session: Session, prompt: str, token: str | None) -> None:
@@ -142,26 +109,3 @@ def _next_metadata(session: Session, digest: str | None, **updates: Any) -> Sess
     if digest is not None:
         recent = (*recent, digest)[-REMEMBERED_REQUESTS:]
     return session.next_metadata(recent_requests=recent, **updates)
-
-
-def _result(session: Session, output: StepOutput, input_number: int | None, started: float) -> Result:
-    metadata = session.metadata
-    outputs = output.outputs
-    transport_dtype = None
-    if "frames" in outputs:
-        transport_dtype = outputs["frames"]["dtype"]
-        outputs = outputs | {"frames": as_uint8(outputs["frames"])}
-    frames = len(outputs.get("frames", ()))
-    index = metadata.steps - 1
-    total_ms = 1000 * (time.perf_counter() - started)
-    name = f"{metadata.id}/{index}"
-    return Result(
-        index=index,
-        epoch=metadata.epoch,
-        prompt=metadata.prompt,
-        input=input_number,
-        dropped_inputs=session.dropped_inputs,
-        first_frame=max(session.frames - frames, 0),
-        outputs=outputs,
-        performance=performance_record(name, metadata.model, output.measurements, total_ms, frames, transport_dtype),
-    )

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from worldsvc.engine.placement import Placement
 from worldsvc.engine.session import Session
-from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
+from worldsvc.engine.workers.process import OnInterim, WorkerGoneError, WorkerProcess
 from worldsvc.ipc.messages import Reply, Request
 from worldsvc.protocol.errors import Code, ServiceError, brief
 
@@ -31,22 +31,24 @@ class Dispatcher:
         self._on_last_try: Session | None = None
         self._unanswered: WeakKeyDictionary[WorkerProcess, set[Session]] = WeakKeyDictionary()
 
-    async def send(self, session: Session, request: Request[Reply]) -> Reply:
+    async def send(self, session: Session, request: Request[Reply], hear: OnInterim | None = None) -> Reply:
         """The next worker has the session from its journal."""
         deaths = _Deaths()
         for _ in range(_SHARED_TRIES):
             try:
-                return await self._send_once(session, request, deaths)
+                return await self._send_once(session, request, hear, deaths)
             except WorkerGoneError:
                 if self._placement.pool.stopping:
                     raise
-        return await self._try_alone(session, request, deaths)
+        return await self._try_alone(session, request, hear, deaths)
 
     def is_held_for_a_last_try(self, worker: WorkerProcess | None) -> bool:
         """If so, no other step or job may start there, so that a crash can only be that request's own."""
         return self._on_last_try is not None and self._on_last_try.worker in (None, worker)
 
-    async def _send_once(self, session: Session, request: Request[Reply], deaths: _Deaths) -> Reply:
+    async def _send_once(
+        self, session: Session, request: Request[Reply], hear: OnInterim | None, deaths: _Deaths
+    ) -> Reply:
         session.check_alive()
         worker = await self._placement.worker_for(session)
         while session is not self._on_last_try and self.is_held_for_a_last_try(worker):
@@ -57,7 +59,7 @@ class Dispatcher:
         unanswered = self._unanswered.setdefault(worker, set())
         unanswered.add(session)
         try:
-            return await worker.call(request)
+            return await worker.call(request, hear)
         except WorkerGoneError:
             deaths.total += 1
             deaths.lone += len(unanswered) == 1
@@ -70,13 +72,15 @@ class Dispatcher:
         async with self._retrying:
             pass
 
-    async def _try_alone(self, session: Session, request: Request[Reply], deaths: _Deaths) -> Reply:
+    async def _try_alone(
+        self, session: Session, request: Request[Reply], hear: OnInterim | None, deaths: _Deaths
+    ) -> Reply:
         async with self._retrying:
             self._on_last_try = session
             try:
                 while True:
                     try:
-                        return await self._send_once(session, request, deaths)
+                        return await self._send_once(session, request, hear, deaths)
                     except WorkerGoneError:
                         if self._placement.pool.stopping:
                             raise

@@ -15,7 +15,8 @@ from worldsvc.engine.performance import PerformanceLog
 from worldsvc.engine.placement import Placement
 from worldsvc.engine.registry import Registry, Tombstone
 from worldsvc.engine.session import Session
-from worldsvc.engine.workers.process import WorkerGoneError
+from worldsvc.engine.time_budget import TimeBudget
+from worldsvc.engine.workers.process import OnInterim, WorkerGoneError
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.ipc.messages import Reply
 from worldsvc.ipc.sessions import (
@@ -49,7 +50,8 @@ class Engine:
         self.registry = Registry(settings)
         self.metrics = Metrics()
         self.performance_log = PerformanceLog(settings.perf_log)
-        self.placement = Placement(settings, folder, self.registry)
+        self.time_budget = TimeBudget()
+        self.placement = Placement(settings, folder, self.registry, self.time_budget)
         self.pool = self.placement.pool
         self.loras = ServerLoras(settings, self.pool.worker)
         self.receipts = Receipts(folder / "receipts")
@@ -80,10 +82,10 @@ class Engine:
         names = ", ".join(model.name for model in models)
         raise ServiceError(Code.UNKNOWN_MODEL, f"there is no model {brief(name)}; the models are {names}", "model")
 
-    async def call(self, session: Session, request: SessionRequest[Reply]) -> Reply:
+    async def call(self, session: Session, request: SessionRequest[Reply], hear: OnInterim | None = None) -> Reply:
         """Have the session's worker carry out a request. The caller holds the session's turn."""
         try:
-            reply = await self.dispatcher.send(session, request)
+            reply = await self.dispatcher.send(session, request, hear)
         except ServiceError as error:
             session.failures += error.code == Code.INTERNAL
             if fatal := _ends_session(session, request, error):
@@ -145,6 +147,7 @@ class Engine:
         else:
             reason = failure = why
         session.end(reason)
+        self.time_budget.release(session)
         self.pool.announce()  # One of its requests may be waiting for a worker.
         if self.registry.remove(session, failure):
             log.log(logging.WARNING if failure else logging.INFO, "%s", reason.message)
@@ -165,6 +168,7 @@ class Engine:
         session.users.discard(user)
         if not session.users and not session.ended:
             session.unused_since = time.monotonic()
+            self.time_budget.release(session)
             if worker := session.worker:
                 worker.tell(Disconnect(session.key))
 

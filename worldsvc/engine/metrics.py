@@ -20,6 +20,16 @@ class Metrics:
         self._seconds = Histogram("worldsvc_seconds", "Time by stage.", labels, buckets=_SECONDS, registry=registry)
         self.refusals = Counter("worldsvc_refusals", "Requests that got an error.", ["code"], registry=registry)
         self.drops = Counter("worldsvc_drops", "Streamed inputs and chunks passed over.", ["what"], registry=registry)
+        self.late_chunks = Counter(
+            "worldsvc_late_chunks", "Chunks that missed a deadline.", ["model"], registry=registry
+        )
+        self.input_to_frame = Histogram(
+            "worldsvc_input_to_frame_seconds",
+            "From a streamed input's arrival until the first frame that shows it leaves.",
+            ["model"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
 
     def observe(self, kind: str, record: Mapping[str, Any]) -> None:
         self._seconds.labels(kind, record["tag"], "total").observe(record["total_duration_ms"] / 1000)
@@ -37,6 +47,7 @@ class _Levels(Collector):
     def collect(self) -> Iterator[Metric]:
         yield self._bytes()
         yield self._sessions()
+        yield from self._time()
         queued = GaugeMetricFamily("worldsvc_queued", "Work that is waiting or running.", labels=["queue"])
         queued.add_metric(["steps"], self._over_workers("queued"))
         queued.add_metric(["jobs"], len(self._stats["jobs"]))
@@ -71,6 +82,25 @@ class _Levels(Collector):
         for tier, count in by_tier.items():
             family.add_metric([tier], count)
         return family
+
+    def _time(self) -> Iterator[Metric]:
+        shares = {"committed": "is promised to streams and robots", "wanted": "they need, promised or not"}
+        for name, meaning in shares.items():
+            family = GaugeMetricFamily(
+                f"worldsvc_{name}_time", f"The share of a device's time that {meaning}.", labels=["device"]
+            )
+            for device, figures in self._stats["devices"].items():
+                if f"{name}_time" in figures:
+                    family.add_metric([device], figures[f"{name}_time"])
+            yield family
+        # Only sessions that have been late get a series, because there may be thousands.
+        late = CounterMetricFamily(
+            "worldsvc_session_late_chunks", "Late chunks by session.", labels=["owner", "session"]
+        )
+        for session in self._stats["sessions"]:
+            if session.get("late_chunks"):
+                late.add_metric([session["owner"], session["id"]], session["late_chunks"])
+        yield late
 
     def _moves(self) -> Metric:
         family = CounterMetricFamily("worldsvc_moves", "Sessions that moved to a tier.", labels=["tier"])

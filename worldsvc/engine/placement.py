@@ -6,6 +6,7 @@ from pathlib import Path
 
 from worldsvc.engine.registry import Registry, Tombstone
 from worldsvc.engine.session import Session
+from worldsvc.engine.time_budget import TimeBudget
 from worldsvc.engine.workers.pool import Pool
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
 from worldsvc.engine.workers.replica import Replica
@@ -20,9 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Placement:
-    def __init__(self, settings: Settings, folder: Path, registry: Registry) -> None:
+    def __init__(self, settings: Settings, folder: Path, registry: Registry, time_budget: TimeBudget) -> None:
         self._settings = settings
         self._registry = registry
+        self._time_budget = time_budget
         self.pool = Pool(settings, folder, self._on_worker_change)
 
     async def worker_for(self, session: Session) -> WorkerProcess:
@@ -31,8 +33,17 @@ class Placement:
             await self.pool.until(lambda: session.worker or session.ended or self.pool.available())
             session.check_alive()
             if not session.worker:
-                await self._move(session)
+                await self._move(session, self._best_for(session))
         return worker
+
+    async def find_time_for(self, session: Session, fps: float) -> None:
+        """If its worker cannot promise it a stream, move it to one that has the time and the memory."""
+        if self._with_time_for(session, fps) is None:
+            return
+        async with session.turn:
+            if not session.ended and (target := self._with_time_for(session, fps)):
+                with contextlib.suppress(ServiceError):  # It streams where it is, on the time that is left.
+                    await self._move(session, target)
 
     async def drain(self, replica: Replica) -> int:
         """Move its sessions to other workers, each between two of its steps. Returns how many moved."""
@@ -71,17 +82,43 @@ class Placement:
             if not replica.draining:
                 return
             try:
-                await self._move(session)
+                await self._move(session, self._best_for(session))
             except ServiceError as error:
                 if not isinstance(error, WorkerGoneError) and not session.ended:
                     raise
 
-    async def _move(self, session: Session) -> None:
-        """Move it to the worker with the most room. It has moved once its journal is in that worker's folder."""
+    def _best_for(self, session: Session) -> Replica:
+        """Of those with memory for it, the one with the most time to spare. Then memory decides, and then sessions."""
+        available = self.pool.available()
+        if len(available) == 1:
+            return available[0]
+        free = self._free_bytes()
+
+        def merit(replica: Replica) -> tuple[bool, float, int, int]:
+            fits = free[replica] >= replica.info.session_bytes[session.model.name]
+            wanted_time = round(self._time_budget.wanted(replica), 1) if fits else 0
+            return fits, -wanted_time, free[replica], -len(self._registry.on(replica))
+
+        return max(available, key=merit)
+
+    def _with_time_for(self, session: Session, fps: float) -> Replica | None:
+        """None if it need not move, or no other worker would do."""
+        budget = self._time_budget
+        available = self.pool.available()
+        with_time = [each for each in available if budget.stream_load(session, each, fps) <= budget.spare(each)]
+        if not with_time or session.replica in with_time:
+            return None
+        free = self._free_bytes()
+        with_room = [each for each in with_time if free[each] >= each.info.session_bytes[session.model.name]]
+        return max(with_room, key=budget.spare, default=None)
+
+    def _free_bytes(self) -> dict[Replica, int]:
+        return self.pool.free_bytes((each.replica, each.metadata.model) for each in self._registry.sessions.values())
+
+    async def _move(self, session: Session, target: Replica) -> None:
+        """It has moved once its journal is in the target's folder."""
         source = session.replica
-        placed = ((each.replica, each.metadata.model) for each in self._registry.sessions.values())
-        target = self.pool.roomiest(placed)
-        assert target is not None and target.worker is not None, "the caller has waited for one"
+        assert target.worker is not None, "the caller has waited for one"
         adopter = target.worker
         if source is not None and source.worker is not None:
             await source.worker.call(ReleaseSession(session.metadata))

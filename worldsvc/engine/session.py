@@ -16,25 +16,37 @@ from worldsvc.protocol.errors import ServiceError
 
 @dataclass(frozen=True)
 class Result:
-    """What one step gave."""
+    """What one step gave. With an `early_offset`, it is only some frames of a step that is still running."""
 
+    change: str
     index: int
     epoch: int
     prompt: str
     input: int | None  # The number of the newest input that it reflects.
+    input_arrived_at: float | None  # If it is a stream's first chunk to reflect that input.
     dropped_inputs: int
     first_frame: int  # How many frames the earlier steps gave.
     outputs: dict[str, Any]
-    performance: dict[str, Any]
+    is_streamed: bool
+    realtime: bool  # Whether the session's time is promised.
+    early_offset: int | None = None  # How many of the chunk's frames come before these.
+    performance: dict[str, Any] = field(default_factory=dict)
 
     @property
     def timing(self) -> dict[str, float]:
         """Milliseconds by stage."""
+        if not self.performance:
+            return {}
         stages = {f"{stage['name']}_ms": stage["execution_time_ms"] for stage in self.performance["stages"]}
         return stages | {"total_ms": self.performance["total_duration_ms"]}
 
 
-Listener: TypeAlias = Callable[[Result | ServiceError], None]  # It must not block.
+class StreamStopped:
+    """The session no longer steps by itself."""
+
+
+Event: TypeAlias = Result | ServiceError | StreamStopped
+Listener: TypeAlias = Callable[[Event], None]  # It must not block.
 
 
 @dataclass(eq=False)
@@ -45,6 +57,7 @@ class Session:
     replica: Replica | None = None  # The replica that holds it.
     moving_to: Replica | None = None  # During a move, the replica that is adopting it.
     dropped_inputs: int = 0
+    late_chunks: int = 0
     failures: int = 0  # In a row.
     users: set[object] = field(default_factory=set)  # The connections that have used it, and are still there.
     unused_since: float = field(default_factory=time.monotonic)
@@ -52,6 +65,7 @@ class Session:
     was_reset: bool = False  # A robot asked for its end, so its id may start afresh without an error.
     stream: object | None = None  # What steps it, while it streams.
     listeners: set[Listener] = field(default_factory=set)
+    early_readers: int = 0  # How many of the listeners want frames as they are decoded.
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Held for each request, so that they run in order.
 
     def __post_init__(self) -> None:
@@ -72,7 +86,7 @@ class Session:
         defaults = {"change": secrets.token_hex(8), "token": None, "repeatable": False}
         return self.metadata.model_copy(update=defaults | updates)
 
-    def announce(self, event: Result | ServiceError) -> None:
+    def announce(self, event: Event) -> None:
         for listener in list(self.listeners):
             listener(event)
 

@@ -10,6 +10,7 @@ from typing import Any
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.session import Session
+from worldsvc.engine.time_budget import TimeBudget
 from worldsvc.engine.workers.process import WorkerProcess
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.ipc.messages import GetStats, WorkerStats
@@ -78,14 +79,16 @@ class StatsCollector:
 
 
 def _join(engine: Engine, jobs: JobQueue, replicas: list[Replica], reports: list[_Report]) -> dict[str, Any]:
-    devices = _add_up_devices(reports)
+    time_budget = engine.time_budget
+    workers = [_with_time(report.worker, each, engine) for each, report in zip(replicas, reports, strict=True)]
+    devices = _add_up_devices(workers)
     totals = {name: device["session_state"] for name, device in devices.items()}
     disk: Counter[str] = Counter()
     for report in reports:
         disk.update(report.disk)
     held: dict[object, Any] = {replica: report.sessions for replica, report in zip(replicas, reports, strict=True)}
     live = [
-        _describe_session(session) | _NO_BYTES | held.get(session.replica, {}).get(key, {})
+        _describe_session(session, time_budget) | _NO_BYTES | held.get(session.replica, {}).get(key, {})
         for key, session in engine.registry.sessions.items()
     ]
     unusable = [
@@ -100,7 +103,7 @@ def _join(engine: Engine, jobs: JobQueue, replicas: list[Replica], reports: list
         "devices": devices,
         "disk": disk,
         "sessions": live + unusable,
-        "workers": [report.worker for report in reports],
+        "workers": workers,
         "jobs": [
             {"id": job.id, "model": job.request.model, "status": job.status, "progress": job.progress}
             for job in jobs.unfinished()
@@ -108,10 +111,23 @@ def _join(engine: Engine, jobs: JobQueue, replicas: list[Replica], reports: list
     }
 
 
-def _add_up_devices(reports: list[_Report]) -> dict[str, Counter[str]]:
+def _with_time(worker: dict[str, Any], replica: Replica, engine: Engine) -> dict[str, Any]:
+    """A worker's description, with what it has promised and what its steps cost. Its ranks all work at once."""
+    budget = engine.time_budget
+    shares = {"committed_time": round(budget.committed(replica), 4), "wanted_time": round(budget.wanted(replica), 4)}
+    computing = {rank["device"] for rank in worker["ranks"]}
+    devices = {name: figures | shares if name in computing else figures for name, figures in worker["devices"].items()}
+    step_ms = {
+        model.name: {mode: 1000 * budget.costs.of_mode(replica, model.name, mode) for mode in model.modes}
+        for model in (replica.info.models if replica.starts else ())
+    }
+    return worker | shares | {"devices": devices, "step_ms": step_ms}
+
+
+def _add_up_devices(workers: list[dict[str, Any]]) -> dict[str, Counter[str]]:
     devices: dict[str, Counter[str]] = defaultdict(Counter)
-    for report in reports:
-        for name, device in report.worker["devices"].items():
+    for worker in workers:
+        for name, device in worker["devices"].items():
             devices[name].update(device)
             if "capacity" in device:  # Workers that share a device do not make it larger.
                 devices[name]["capacity"] = device["capacity"]
@@ -194,7 +210,7 @@ def _public_name(process: WorkerProcess, device: str, rank: int) -> str:
     return f"{node}/{name}" if node else name
 
 
-def _describe_session(session: Session) -> dict[str, Any]:
+def _describe_session(session: Session, time_budget: TimeBudget) -> dict[str, Any]:
     streaming = session.stream is not None
     return _describe_metadata(session.metadata) | {
         "connections": len(session.users),
@@ -202,6 +218,9 @@ def _describe_session(session: Session) -> dict[str, Any]:
         "streaming": streaming,
         "watchers": len(session.listeners) - streaming,
         "dropped_inputs": session.dropped_inputs,
+        "realtime": time_budget.is_promised(session),
+        "wanted_time": round(time_budget.load(session), 4),
+        "late_chunks": session.late_chunks,
     }
 
 

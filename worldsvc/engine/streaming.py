@@ -2,72 +2,107 @@
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections import deque
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from worldsvc.engine import actions
 from worldsvc.engine.conditions import Signal
 from worldsvc.engine.engine import Engine
-from worldsvc.engine.session import Result, Session
-from worldsvc.protocol.errors import Code, ServiceError, as_service_error
+from worldsvc.engine.pacing import Pace
+from worldsvc.engine.session import Event, Result, Session, StreamStopped
+from worldsvc.engine.stepping import Step, advance
+from worldsvc.engine.stream_inputs import StreamInputs, cameras_of
+from worldsvc.ipc.sessions import ReplaceInput
+from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input
 
-_MERGED_INPUTS = 4  # How many pushes of camera frames one step takes.
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Input:
-    number: int | None
-    epoch: int
-    values: dict[str, Any]
+async def start_stream(
+    engine: Engine, session: Session, fps: float | None, token: str | None, require_realtime: bool
+) -> "Stream":
+    """An `fps` of 0 is as fast as the model can. With the token of the session's stream, it takes that one's place."""
+    fps = session.model.fps if fps is None else fps
+    if cameras_of(session):
+        if require_realtime:
+            raise bad_input("require_realtime", "this mode steps when frames come, so it has no rate; use a controller")
+        fps = 0
+    elif require_realtime and not fps:
+        raise ServiceError(Code.OVER_CAPACITY, "a stream that runs as fast as it can cannot be promised its rate")
+
+    old = session.stream
+    keeps_claim = False
+    if isinstance(old, Stream) and token is not None and token == old.token:
+        # Its client is back, before its old socket has been found dead.
+        keeps_claim = fps == old.fps
+        await old.stop(is_handed_over=keeps_claim)
+    _check_not_streaming(session)
+    if not keeps_claim:
+        await _claim_time(engine, session, fps, require_realtime)
+    return Stream(engine, session, fps, token)
+
+
+async def _claim_time(engine: Engine, session: Session, fps: float, is_required: bool) -> None:
+    budget = engine.time_budget
+    budget.release(session)
+    if not fps:
+        return
+    await engine.placement.find_time_for(session, fps)
+    _check_not_streaming(session)
+    budget.claim_for_stream(session, fps)
+    if budget.is_promised(session):
+        return
+    shortage = budget.shortage(session)
+    if is_required:
+        budget.release(session)
+        raise ServiceError(Code.OVER_CAPACITY, f"the stream does not fit: {shortage}; lower fps, or try again later")
+    log.warning("session %r streams on the time that is left: %s", session.id, shortage)
+
+
+def _check_not_streaming(session: Session) -> None:
+    session.check_alive()
+    if session.stream is not None:
+        raise ServiceError(Code.STREAMING, "the session is streaming already")
 
 
 class Stream:
-    """Controls are held until newer ones come. Camera frames are used once, so a policy waits for the next."""
-
-    def __init__(self, engine: Engine, session: Session, fps: float | None, token: str | None) -> None:
-        """An `fps` of 0 is as fast as the model can."""
-        session.check_alive()
-        if session.stream is not None:
-            raise ServiceError(Code.STREAMING, "the session is streaming already")
+    def __init__(self, engine: Engine, session: Session, fps: float, token: str | None) -> None:
         self._engine = engine
         self._session = session
-        self._fps = session.model.fps if fps is None else fps
-        self._cameras = [name for name, field in session.mode.inputs.items() if field.kind == "frames"]
-        self._waiting: deque[_Input] = deque()
-        self._held: _Input | None = None
+        self._inputs = StreamInputs(session, engine.metrics)
+        self._pace = Pace(fps, engine.time_budget.chunk_seconds(session, fps)) if fps else None
+        self._running: Step | None = None
         self._pushed = 0  # How many inputs it has been given.
         self._used = 0  # How many of those it has stepped with or dropped.
         self._progress = Signal()
         self._woken = asyncio.Event()  # By an input, or by a stop.
         self._stopping = asyncio.Event()
+        self._is_handed_over = False
+        self.fps = fps
         self.token = token
         session.stream = self
         session.listeners.add(self._notice_end)
         self._task = asyncio.create_task(self._run())
 
     def push(self, number: int, values: dict[str, Any]) -> None:
-        self._waiting.append(_Input(number, self._session.metadata.epoch, values))
+        self._inputs.push(number, values)
         self._pushed += 1
-        max_waiting = _MERGED_INPUTS if self._cameras else 1
-        while len(self._waiting) > max_waiting or not self._can_merge():
-            dropped = self._waiting.popleft()
-            self._session.dropped_inputs += 1
-            self._engine.metrics.drops.labels("inputs").inc()
-            if "prompt" in dropped.values and dropped.epoch == self._session.metadata.epoch:
-                self._waiting[0].values.setdefault("prompt", dropped.values["prompt"])  # Unlike controls, it stays.
         self._woken.set()
+        # The step that has left may still be waiting for the device.
+        newer = self._inputs.newer_controls
+        worker = self._session.worker
+        if newer and worker and self._running and not self._running.has_begun:
+            worker.tell(ReplaceInput(self._session.key, newer))
 
     async def wait_until_used(self) -> None:
         """Until it needs none of the inputs that have been pushed so far."""
         pushed = self._pushed
         await self._progress.until(lambda: self._used >= pushed)
 
-    async def stop(self) -> None:
-        """The step in progress is finished first."""
+    async def stop(self, is_handed_over: bool = False) -> None:
+        """The step in progress is finished first. A stream that is handed over keeps its promise, and tells nobody."""
+        self._is_handed_over |= is_handed_over
         self._ask_to_stop()
         await asyncio.shield(self._task)
 
@@ -75,29 +110,44 @@ class Stream:
         self._stopping.set()
         self._woken.set()
 
-    def _notice_end(self, event: Result | ServiceError) -> None:
+    def _notice_end(self, event: Event) -> None:
         if self._session.ended:
             self._ask_to_stop()
 
     async def _run(self) -> None:
-        due = time.monotonic()
         try:
             while not self._stopping.is_set():
                 self._woken.clear()
                 result = await self._step()
                 if result is None:
-                    await self._woken.wait()
-                    due = time.monotonic()
-                elif self._fps and not self._cameras:
-                    frames = len(result.outputs["frames"]) if "frames" in result.outputs else 1
-                    due = max(due + frames / self._fps, time.monotonic())  # A late chunk is not made up for by a burst.
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(due - time.monotonic()):
-                            await self._stopping.wait()
+                    await self._wait_for_an_input()
+                else:
+                    await self._wait_for_the_next_chunks_time(result)
         finally:
-            self._session.stream = None
-            self._session.listeners.discard(self._notice_end)
-            self._mark_used(self._pushed)
+            self._end()
+
+    async def _wait_for_an_input(self) -> None:
+        await self._woken.wait()
+        if self._pace is not None:
+            self._pace.restart()
+
+    async def _wait_for_the_next_chunks_time(self, result: Result) -> None:
+        if self._pace is None:
+            return
+        frames = len(result.outputs["frames"]) if "frames" in result.outputs else 1
+        self._pace.note_chunk(frames, result.timing["total_ms"] / 1000, result.realtime)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._pace.begins_at - time.monotonic()):
+                await self._stopping.wait()
+
+    def _end(self) -> None:
+        session = self._session
+        session.stream = None
+        session.listeners.discard(self._notice_end)
+        self._mark_used(self._pushed)
+        if not self._is_handed_over and not session.ended:
+            self._engine.time_budget.release(session)
+            session.announce(StreamStopped())
 
     def _mark_used(self, count: int) -> None:
         self._used = count
@@ -106,56 +156,26 @@ class Stream:
     async def _step(self) -> Result | None:
         async with self._session.turn:
             pushed = self._pushed
-            taken = self._take()
-            if taken is None:
-                self._mark_used(pushed)
-                return None
-            prompt = taken.values.get("prompt")
             try:
-                return await actions.advance(self._engine, self._session, taken.values, prompt, taken.number)
+                self._running = self._next_step()
+                return None if self._running is None else await advance(self._engine, self._session, self._running)
             except Exception as error:  # Listeners are told, and the stream goes on with the next input.
                 if self._session.ended is None:
                     self._session.announce(as_service_error(error))
                 return None
             finally:
+                self._running = None
                 self._mark_used(pushed)
 
-    def _take(self) -> _Input | None:
-        """Inputs from before a reset belong to another episode."""
-        epoch = self._session.metadata.epoch
-        fresh = [each for each in self._waiting if each.epoch == epoch]
-        self._waiting.clear()
-        if self._cameras:
-            return self._merge(fresh) if fresh else None
-        if fresh:
-            newest = fresh[-1]
-            self._held = _Input(newest.number, epoch, self._controls_to_hold(newest.values))
-            return newest
-        if self._held is not None and self._held.epoch == epoch:
-            return self._held
-        needs_input = any(field.required for field in self._session.mode.inputs.values())
-        return None if needs_input else _Input(None, epoch, {})
-
-    def _controls_to_hold(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Of a control that was given for each frame, the last value. The prompt may change apart from them."""
-        fields = self._session.mode.inputs
-        return {
-            name: value[-1] if fields[name].per_frame and value.shape != fields[name].shape else value
-            for name, value in values.items()
-            if name != "prompt"
-        }
-
-    def _can_merge(self) -> bool:
-        """Not if a camera has changed its size."""
-        return all(
-            len({each.values[camera].shape[1:] for each in self._waiting if camera in each.values}) < 2
-            for camera in self._cameras
+    def _next_step(self) -> Step | None:
+        taken = self._inputs.take()
+        if taken is None:
+            return None
+        return Step(
+            taken.values,
+            taken.values.get("prompt"),
+            input=taken.number,
+            deadline=None if self._pace is None else self._pace.deadline,
+            input_arrived_at=taken.arrived_at,
+            on_replaced=partial(self._inputs.note_replaced, taken),
         )
-
-    def _merge(self, fresh: list[_Input]) -> _Input:
-        """Each camera's frames in order, and the newest of everything else."""
-        values = {name: value for each in fresh for name, value in each.values.items()}
-        for camera in values.keys() & self._cameras:
-            clips = [each.values[camera] for each in fresh if camera in each.values]
-            values[camera] = np.concatenate(clips) if len(clips) > 1 else clips[0]
-        return _Input(fresh[-1].number, fresh[-1].epoch, values)

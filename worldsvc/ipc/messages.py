@@ -25,6 +25,10 @@ class Request(Message, Generic[Reply]):
     """The server sends it. The worker answers exactly once: with a `Reply`, or with a `Failure`."""
 
 
+class Interim(Message):
+    """News of a request that has yet to be answered."""
+
+
 @dataclass(frozen=True)
 class Done(Message):
     """The reply to a request that has nothing to report."""
@@ -64,6 +68,15 @@ class UnusableFile(Message):
 
 
 @dataclass(frozen=True)
+class StepCost(Message):
+    """Of a mode's step at the end of the warm-up."""
+
+    seconds: float
+    frames: int
+    steps_to_steady: int  # A session's earlier steps may cost less, because its caches are not full.
+
+
+@dataclass(frozen=True)
 class WorkerInfo(Message):
     """A worker that is ready. A follower in a parallel group gives only its device."""
 
@@ -73,6 +86,7 @@ class WorkerInfo(Message):
     session_bytes: dict[str, int] = field(default_factory=dict)  # About the most that a session holds, by model.
     sessions: list[SessionMetadata] = field(default_factory=list)  # Those that it found in its folder.
     unusable: list[UnusableFile] = field(default_factory=list)
+    step_costs: dict[str, dict[str, StepCost]] = field(default_factory=dict)  # By model and mode.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from worldsvc.ipc.messages import Done, Measurements, Message, Reply, Request
+import numpy as np
+from numpy.typing import NDArray
+
+from worldsvc.ipc.messages import Done, Interim, Measurements, Message, Reply, Request
+from worldsvc.media.payload import Payload
 from worldsvc.metadata import SessionMetadata
 
 
@@ -11,6 +15,41 @@ from worldsvc.metadata import SessionMetadata
 class StepOutput(Message):
     outputs: dict[str, Any]  # Its `frames` are a `Payload`.
     measurements: Measurements
+    device_seconds: float = 0  # The step's own, and those of the work that followed the last step's reply.
+
+
+@dataclass(frozen=True)
+class EarlyFrames(Interim):
+    """Some frames of a chunk that is still being decoded. The `StepOutput` has them again."""
+
+    offset: int
+    frames: Payload
+
+
+@dataclass(frozen=True)
+class StreamInput(Interim):
+    """What a client pushed. As news of a step, it says that the step has begun with this input in place of its own."""
+
+    number: int | None
+    epoch: int
+    values: dict[str, Any]
+    arrived_at: float | None = None  # On the server's clock. None if it is held over from an earlier step.
+
+
+@dataclass(frozen=True)
+class Deadline(Message):
+    seconds: float  # From the sending.
+    is_promised: bool  # The server has set the session's time aside, so its steps come before all others.
+
+
+@dataclass(frozen=True)
+class ActionPlan(Message):
+    """What a robot will do while it waits. `Control` in `protocol/messages.py` describes the fields."""
+
+    rows: NDArray[np.float64] | None
+    promised: int
+    horizon: int
+    ticks_since_pending: int | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +84,18 @@ class ResetSession(ChangeRequest[Done]):
 @dataclass(frozen=True)
 class RunStep(ChangeRequest[StepOutput]):
     inputs: dict[str, Any]
+    deadline: Deadline | None = None
+    plan: ActionPlan | None = None
+    is_streamed: bool = False
+    sends_early_frames: bool = False
+
+
+@dataclass(frozen=True)
+class ReplaceInput(Request[Done]):
+    """If the session's streamed step has not begun, it takes these newer controls."""
+
+    key: str
+    newer: StreamInput
 
 
 @dataclass(frozen=True)

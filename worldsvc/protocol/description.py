@@ -1,11 +1,12 @@
 """What a model takes and gives. The server validates inputs against it, and clients read it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from worldsvc.protocol.audio import AudioOffer
 from worldsvc.protocol.images import ImageOffer
+from worldsvc.protocol.policy import Policy
 from worldsvc.protocol.videos import VideoOffer
 
 
@@ -47,6 +48,17 @@ class Mode(BaseModel, frozen=True):
     inputs: dict[str, Field]  # Given at each step.
     outputs: dict[str, Field]
     ignored: tuple[str, ...] = ()  # Keys that clients customarily send and the model does not read.
+    policy: Policy = Policy()  # For a mode that gives `actions`.
+
+    @model_validator(mode="after")
+    def _check_policy(self) -> Self:
+        policy = self.policy
+        shape = self.outputs["actions"].shape if "actions" in self.outputs else ()
+        if policy.promises != "ignored" and (len(shape) != 2 or policy.action_kind is None):
+            raise ValueError("a policy that takes promises needs an action_kind, and `actions` of shape [ticks, size]")
+        if isinstance(policy.action_kind, tuple) and (len(policy.action_kind),) != shape[-1:]:
+            raise ValueError(f"action_kind has {len(policy.action_kind)} entries, and `actions` the shape {shape}")
+        return self
 
 
 class Description(BaseModel, frozen=True):

@@ -25,6 +25,7 @@ class Code(StrEnum):
     STORAGE = "storage_error"
     UNKNOWN_MARK = "unknown_mark"
     OVER_BUDGET = "over_budget"
+    OVER_CAPACITY = "over_capacity"
     UNAUTHORIZED = "unauthorized"
     FORBIDDEN = "forbidden"
     MODEL_MISMATCH = "model_mismatch"

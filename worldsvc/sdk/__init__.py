@@ -18,6 +18,7 @@ from worldsvc.protocol.errors import ServiceError, StartupError, bad_input
 from worldsvc.protocol.images import ImageOffer, ImageRequest
 from worldsvc.protocol.jobs import JobRequest
 from worldsvc.protocol.parsing import parse as parse_config
+from worldsvc.protocol.policy import Policy
 from worldsvc.protocol.videos import VideoOffer, VideoRequest
 from worldsvc.repository import Repository
 from worldsvc.sdk.adapter import Adapter, Generation, Image, MemoryPlan, Model, Output, Progress, Step, Values
@@ -47,6 +48,7 @@ __all__ = [
     "Mode",
     "Model",
     "Output",
+    "Policy",
     "Progress",
     "ProgressLog",
     "Repository",

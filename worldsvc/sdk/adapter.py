@@ -1,7 +1,7 @@
 """The two classes that a model family implements, `Adapter` and `Model`, and what they take and return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -48,6 +48,7 @@ class Output:
 
 # The work of a one-shot request. It yields its progress, its next frames or output, or nothing to let other work run.
 Generation: TypeAlias = Generator[Progress | Video | Output | Pause, None, None]
+OnFrames: TypeAlias = Callable[[torch.Tensor], None]
 Image: TypeAlias = NDArray[np.uint8]  # RGB [H, W, 3], of any size.
 
 
@@ -63,6 +64,8 @@ class Step:
     replaying: bool = False  # Whether recovery is running this step again, from the journal.
     # In a replay: how many steps follow before the session is next seen. If any do, this step's outputs are dropped.
     steps_to_follow: int = 0
+    # If a client wants frames early: call it with the chunk's next ones as they are made, [1, 3, T, H, W] in [-1, 1].
+    on_frames: OnFrames | None = None
 
     @classmethod
     def for_job(cls, mode: str, timing: Timing) -> "Step":
@@ -206,6 +209,10 @@ class Adapter(ABC):
 
     def outline(self) -> nn.Module | None:
         """The networks on the meta device. With them, a plan can allow for offload and FP8."""
+        return None
+
+    def flops_per_second(self) -> float | None:
+        """The operations that a session takes for each second of its video, or of its robot's time. None: unknown."""
         return None
 
     def trusts_plan(self) -> bool:

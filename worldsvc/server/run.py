@@ -23,6 +23,7 @@ from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.server.access import check_exposure
 from worldsvc.server.app import create_app
 from worldsvc.server.connections import limited_http
+from worldsvc.server.sockets.pings import PingingWebSocket
 from worldsvc.settings import Settings
 from worldsvc.storage.state_folder import state_folder
 
@@ -87,6 +88,7 @@ def _configure(app: ASGIApp, settings: Settings) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         http=limited_http(settings.max_connections),
+        ws=PingingWebSocket,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         log_config=None,

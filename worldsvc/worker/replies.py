@@ -1,12 +1,13 @@
 """Answering each request exactly once, whatever becomes of its work."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from worldsvc.ipc.messages import Failure, Message
+from worldsvc.ipc.messages import Failure, Interim, Message
 from worldsvc.media.out_of_memory import exhausted_device, is_out_of_memory
 from worldsvc.protocol.errors import Code, ServiceError, one_line
 from worldsvc.slices import Slices
@@ -46,6 +47,10 @@ class Replier:
         if is_brief:
             self._unfinished.add(finished)
         return self._unasked(work, finished)
+
+    def tell(self, call: int, news: Interim) -> None:
+        with contextlib.suppress(ConnectionError):  # The server is gone.
+            self._send(call, news)
 
     def fail(self, call: int, error: Exception, subject: Subject) -> None:
         """Answer a request that failed before it had a task."""

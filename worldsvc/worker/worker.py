@@ -7,12 +7,13 @@ from concurrent import futures
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
 from worldsvc.ipc import jobs, sessions
-from worldsvc.ipc.messages import Failure, Message, UnusableFile, WorkerInfo, WorkerStats
+from worldsvc.ipc.messages import Done, Failure, Message, UnusableFile, WorkerInfo, WorkerStats
 from worldsvc.ipc.sharing import ALONE, Sharing
 from worldsvc.protocol.errors import Code
 from worldsvc.sdk.adapter import Adapter
@@ -23,6 +24,7 @@ from worldsvc.worker import devices
 from worldsvc.worker.jobs.handlers import JobHandlers, RunningJob
 from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.models.startup import start_models
+from worldsvc.worker.overtaking import OvertakingRoom
 from worldsvc.worker.replies import Replier, Subject
 from worldsvc.worker.retries import OutOfMemoryRetries
 from worldsvc.worker.scheduling.cuda_clock import CudaClock
@@ -30,12 +32,15 @@ from worldsvc.worker.scheduling.lane import Task
 from worldsvc.worker.scheduling.scheduler import JOBS, NO_LANE, CancelledError, Scheduler
 from worldsvc.worker.sessions.handlers import SessionHandlers
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession
+from worldsvc.worker.sessions.steps import PendingStep
 from worldsvc.worker.stats import MemoryReporter
 
 if TYPE_CHECKING:
     from worldsvc.worker.parallel.networks import SplitNetworks
 
 _Request = TypeVar("_Request", bound=sessions.SessionRequest[Any])
+
+_Handler: TypeAlias = Callable[[_Request, Timing], Slices[Message]]
 
 _CLOSED = "the session was closed in mid-step"
 _UNCHANGED = "; the session is as it was"
@@ -60,22 +65,25 @@ class Worker:
         self._send = send
         self._split = split
         self._task_numbers = itertools.count()
+        self._reduces_on_device = settings.device_reduction
+        self._pending_steps: WeakValueDictionary[str, PendingStep] = WeakValueDictionary()  # By session.
         self._threads = torch.get_num_threads()
         self._ready = start_models(
             adapters, device, dtype, settings, folder, sharing, None if split is None else split.add, serves
         )
         self.models = self._ready.models
-        self.scheduler = Scheduler(
-            max_batch=1 if split else settings.max_batch,  # Parts of blocks cannot be joined.
-            device_clock=CudaClock() if device.type == "cuda" else None,
-            models=sum(bool(each.description.modes) for each in self.models.values()),
-        )
         # A group gains nothing from a loan to its leader alone, and cannot try a failed pass again.
         self._lender = Lender(self._ready.workspace, 0 if split else self._ready.lendable_bytes)
         divide = None if split is None else split.divide
         budgets = self._ready.budgets
         self.sessions = SessionHandlers(
             self.models, device, budgets, settings, folder, self._lender, self._spawn, divide
+        )
+        self.scheduler = Scheduler(
+            max_batch=1 if split else settings.max_batch,  # Parts of blocks cannot be joined.
+            device_clock=CudaClock() if device.type == "cuda" else None,
+            models=sum(bool(each.description.modes) for each in self.models.values()),
+            room=OvertakingRoom(self._ready, self.sessions.room),
         )
         self._retries = OutOfMemoryRetries(device, self.sessions.room, self._lender)
         self._jobs = JobHandlers(self._ready, device, settings, self.sessions.room, self._retries, self._lender)
@@ -102,6 +110,7 @@ class Worker:
             session_bytes=session_bytes,
             sessions=[session.metadata for session in manager.records(WorkerSession)],
             unusable=[UnusableFile(each.key, Failure.of(each.error), each.metadata) for each in unusable],
+            step_costs={name: needs.costs for name, needs in self._ready.needs.items()},
         )
 
     def stats(self, deadline: float = 0) -> WorkerStats:
@@ -127,7 +136,11 @@ class Worker:
         handlers = self.sessions
         match request:
             case sessions.RunStep():
-                self._queue_for_session(call, request, handlers.step)
+                self._queue_step(call, request)
+            case sessions.ReplaceInput():
+                if pending := self._pending_steps.get(request.key):
+                    pending.offer(request.newer)
+                self._send(call, Done())
             case sessions.OpenSession():
                 self._queue_for_session(call, request, handlers.open)
             case sessions.ResetSession():
@@ -165,19 +178,31 @@ class Worker:
             case jobs.CheckLoras():
                 checking = in_one_slice(partial(self._jobs.check_loras, request))
                 work = self._replier.answer(call, checking, Subject("checking a LoRA"))
-                self._queue(JOBS, request.model, "loras", work, Timing())
+                self.scheduler.add(JOBS, self._task(request.model, "loras", work, Timing(), Turn.TAKE))
             case _:
                 raise TypeError(f"a worker has no handler for {type(request).__name__}")
 
-    def _queue_for_session(
-        self, call: int, request: _Request, handler: Callable[[_Request, Timing], Slices[Message]]
-    ) -> None:
+    def _queue_step(self, call: int, request: sessions.RunStep) -> None:
+        pending = PendingStep(request, partial(self._replier.tell, call), self._reduces_on_device)
+        self._pending_steps[request.session.key] = pending
+        task = self._session_task(call, request, partial(self.sessions.step, pending=pending))
+        if request.deadline is not None:
+            task.deadline = self.scheduler.now() + request.deadline.seconds
+            task.is_promised = request.deadline.is_promised
+            task.is_paced = request.is_streamed
+        self.scheduler.add(request.session.model, task)
+
+    def _queue_for_session(self, call: int, request: _Request, handler: _Handler[_Request]) -> None:
+        self.scheduler.add(request.session.model, self._session_task(call, request, handler))
+
+    def _session_task(self, call: int, request: _Request, handler: _Handler[_Request]) -> Task:
+        """It begins without a turn, and its handler says when it needs the device."""
         session = request.session
         key = session.key
         what = f"session {session.id!r}"
         if self.device.type == "cuda":
             records = self.sessions.manager.records(WorkerSession)
-            self.scheduler.has_absent_sessions = any(each.tier != "device" for each in records)
+            self.scheduler.has_impatient_sessions = any(each.is_impatient for each in records)
         timing = Timing()
         retrying = partial(self._retries.run, what=what, may_move=lambda other: other.key != key)
         handling = retrying(partial(handler, request, timing), timing=timing)
@@ -186,20 +211,18 @@ class Worker:
             follow_up = retrying(partial(self.sessions.finalize, session, timing), timing=timing)
         subject = Subject(f"a step of {what}", after_a_bug=_UNCHANGED, after_out_of_memory=_UNCHANGED)
         work = self._replier.answer(call, handling, subject, follow_up)
-        self._queue(session.model, session.model, key, work, timing)
+        return self._task(session.model, key, work, timing, pause=None)
 
     def _queue_for_job(self, call: int, job: RunningJob) -> None:
         start = job.start
         subject = Subject(f"job {start.name!r}", after_out_of_memory="; ask for a smaller or shorter result")
         work = self._replier.answer(call, self._jobs.advance(job), subject)
-        self._queue(JOBS, start.request.model, start.key, work, job.timing)
+        self.scheduler.add(JOBS, self._task(start.request.model, start.key, work, job.timing, Turn.TAKE))
 
-    def _queue(self, lane: str, model: str, key: str, work: Slices[None], timing: Timing) -> None:
+    def _task(self, model: str, key: str, work: Slices[None], timing: Timing, pause: Turn | None) -> Task:
         threads = min(self.models[model].model.cpu_threads or self._threads, self._threads)
         run_batch = partial(self._retries.run, what="a batch", may_move=lambda _: True, timing=Timing())
-        task = Task(key, work, timing, partial(devices.use_threads, threads), run_batch)
-        task.pause = Turn.TAKE if lane == JOBS else None  # A session's handler says when it needs the device.
-        self.scheduler.add(lane, task)
+        return Task(key, work, timing, partial(devices.use_threads, threads), run_batch, pause)
 
     def _spawn(self, work: Slices[None], is_brief: bool) -> None:
         self._add_without_turn(self._replier.unasked(work, is_brief))

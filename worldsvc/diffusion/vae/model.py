@@ -17,6 +17,7 @@ FRAMES_PER_LATENT = 4
 
 # The newest input frames of each causal layer. Empty starts a stream; after that the shapes never change.
 VaeCache: TypeAlias = Sequence[Tensor]
+_OnFrames: TypeAlias = Callable[[Tensor], None]
 
 
 class Stage(nn.Module):
@@ -178,22 +179,31 @@ class WanVae(nn.Module):
             mask[:, :, 0] = 1
         return torch.cat([mask, encoded], dim=1)
 
-    def decode(self, latents: Tensor, cache: VaeCache = (), clamp: bool = True) -> Slices[tuple[Tensor, VaeCache]]:
-        """The next video frames of a stream, and the cache that continues it."""
+    def decode(
+        self, latents: Tensor, cache: VaeCache = (), clamp: bool = True, on_frames: _OnFrames | None = None
+    ) -> Slices[tuple[Tensor, VaeCache]]:
+        """The next video frames of a stream, and the cache that continues it.
+
+        `on_frames` is given the video of each latent frame but the last, as soon as that is decoded.
+        """
         history = History(cache)
-        video = yield from self.decode_onward(latents, history, clamp)
+        video = yield from self.decode_onward(latents, history, clamp, on_frames)
         return video, list(history.cache)
 
     def start_decoding(self) -> Callable[[Tensor], Slices[Tensor]]:
         """A `decode` that keeps its own cache. It needs memory for one cache in place of two, and cannot be undone."""
         return partial(self.decode_onward, history=History(()))
 
-    def decode_onward(self, latents: Tensor, history: History, clamp: bool = True) -> Slices[Tensor]:
+    def decode_onward(
+        self, latents: Tensor, history: History, clamp: bool = True, on_frames: _OnFrames | None = None
+    ) -> Slices[Tensor]:
         """Decode, and advance `history` in place."""
         raw = torch.addcmul(self.mean, latents.permute(2, 0, 3, 4, 1), self.std).to(latents.dtype)
         chunks = []
         for frame in raw.split(1):
             chunks.append((yield from self.decoder(self.post_quant_conv(frame), history)))
+            if on_frames is not None and len(chunks) < len(raw):
+                on_frames(self._unpatchify(chunks[-1]))
         video = self._unpatchify(torch.cat(chunks))
         return video.clamp(-1, 1) if clamp else video
 

@@ -56,26 +56,20 @@ class Pool:
             lambda: next((each.worker for each in self.replicas if self.models and each.worker), None)
         )
 
-    def roomiest(self, placed: Iterable[tuple[Replica | None, str]]) -> Replica | None:
-        """The one with the most free budget, and then with the fewest sessions.
+    def free_bytes(self, placed: Iterable[tuple[Replica | None, str]]) -> dict[Replica, int]:
+        """How much of its budget each available replica has left.
 
         `placed` has each session's replica and model. A session counts at its peak, which a new one has yet to reach.
         """
         workers = {replica: replica.worker for replica in self.available() if replica.worker}
-        if len(workers) < 2:
-            return next(iter(workers), None)
         counts = Counter(placed)
-
-        def room(replica: Replica) -> tuple[int, int]:
-            worker = workers[replica]
+        free = {}
+        for replica, worker in workers.items():
             # Workers on one device measure its memory at different moments, so the smallest budget counts for all.
             budget = min(other.info.budget for other in workers.values() if _share_a_device(worker, other))
-            peak_bytes = worker.info.session_bytes
-            held = sum(counts[replica, model] * nbytes for model, nbytes in peak_bytes.items())
-            sessions = sum(counts[replica, model] for model in peak_bytes)
-            return budget - held, -sessions
-
-        return max(workers, key=room)
+            held = sum(counts[replica, model] * nbytes for model, nbytes in worker.info.session_bytes.items())
+            free[replica] = budget - held
+        return free
 
     def announce(self) -> None:
         self._changed.announce()

@@ -5,13 +5,13 @@ import contextlib
 import itertools
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypeAlias, cast
 
 from worldsvc.engine.workers.launching import Link
 from worldsvc.ipc.channel import encode_message, read_message
-from worldsvc.ipc.messages import Failure, Message, Reply, Request, Start, WorkerInfo
+from worldsvc.ipc.messages import Failure, Interim, Message, Reply, Request, Start, WorkerInfo
 from worldsvc.protocol.errors import Code, ServiceError, StartupError
 from worldsvc.settings import Settings
 from worldsvc.storage.state_folder import delete
@@ -19,6 +19,8 @@ from worldsvc.storage.state_folder import delete
 log = logging.getLogger(__name__)
 
 _READ_BUFFER_BYTES = 1 << 22
+
+OnInterim: TypeAlias = Callable[[Interim], None]
 
 
 class WorkerGoneError(ServiceError):
@@ -35,6 +37,7 @@ class WorkerProcess:
         self._writer = writer
         self._calls = itertools.count()
         self._waiting: dict[int, asyncio.Future[Message]] = {}
+        self._hearers: dict[int, OnInterim | None] = {}
         self._listener = asyncio.create_task(self._listen(reader))
 
     @classmethod
@@ -67,17 +70,18 @@ class WorkerProcess:
         """How many of its calls are unanswered."""
         return len(self._waiting)
 
-    async def call(self, request: Request[Reply]) -> Reply:
+    async def call(self, request: Request[Reply], hear: OnInterim | None = None) -> Reply:
         """Requests reach the worker in the order of their calls. Raises `ServiceError` if the reply is a `Failure`."""
         if not self.alive:
             raise WorkerGoneError
         number = next(self._calls)
         self._writer.write(encode_message(number, request))
         self._waiting[number] = asyncio.Future()
+        self._hearers[number] = hear
         try:
             reply = await self._waiting[number]
         finally:
-            del self._waiting[number]
+            del self._waiting[number], self._hearers[number]
         if isinstance(reply, Failure):
             raise reply.as_error()
         return cast(Reply, reply)
@@ -130,11 +134,7 @@ class WorkerProcess:
         """When this ends, for whatever reason, the worker counts as dead and is replaced."""
         try:
             while True:
-                number, reply = await read_message(reader, self.link.segments)
-                waiting = self._waiting.get(number)
-                if waiting is not None and not waiting.done():
-                    waiting.set_result(reply)
-                del reply, waiting  # Else they would hold a chunk's frames until the next reply.
+                self._deliver(*await read_message(reader, self.link.segments))
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         except Exception:
@@ -143,6 +143,13 @@ class WorkerProcess:
             for unanswered in self._waiting.values():
                 if not unanswered.done():
                     unanswered.set_exception(WorkerGoneError())
+
+    def _deliver(self, call: int, message: Message) -> None:
+        if isinstance(message, Interim):
+            if hear := self._hearers.get(call):
+                hear(message)
+        elif (waiting := self._waiting.get(call)) and not waiting.done():
+            waiting.set_result(message)
 
 
 async def _stop(ranks: Sequence[WorkerProcess]) -> None:

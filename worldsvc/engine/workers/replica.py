@@ -9,7 +9,7 @@ from pathlib import Path
 
 from worldsvc.engine.workers.launching import Launcher
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
-from worldsvc.ipc.messages import Ping, SyncJournals
+from worldsvc.ipc.messages import Ping, SyncJournals, WorkerInfo
 from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.settings import Settings
 
@@ -24,6 +24,8 @@ _LAST_SYNC_S = 3
 
 class Replica:
     """A place for a worker, with a folder of its own. It starts another whenever its worker ends or hangs."""
+
+    info: WorkerInfo  # Of its latest worker, once one has started.
 
     def __init__(self, number: int, folder: Path, settings: Settings, on_change: Callable[["Replica"], None]) -> None:
         self.number = number
@@ -69,6 +71,7 @@ class Replica:
 
     async def _supervise(self, worker: WorkerProcess) -> None:
         self.current = worker
+        self.info = worker.info
         self._pinged_at = None
         self.starts += 1
         try:

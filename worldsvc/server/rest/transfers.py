@@ -20,8 +20,8 @@ from starlette.types import Receive, Scope, Send
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.server.rest.uploads import in_background, stream_body
+from worldsvc.server.sockets.replies import status
 from worldsvc.server.sockets.robot_sessions import read_id
-from worldsvc.server.sockets.session_requests import status
 
 _PART_BYTES = 1 << 20
 _SYNC_EVERY_BYTES = 32 << 20  # The kernel slows every writer, journals too, once much is waiting for the disk.

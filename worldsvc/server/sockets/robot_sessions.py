@@ -8,7 +8,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from worldsvc.engine import actions
+from worldsvc.engine import actions, stepping
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.session import Result, Session
 from worldsvc.metadata import SessionMetadata, session_key
@@ -94,11 +94,10 @@ class RobotSessions:
             was_sent = receipts.was_sent(session.key, metadata.change)
             # Sessions that earlier releases stored have the slower digest.
             if not was_sent and metadata.token in (digest, hashlib.sha256(packed).hexdigest()):
-                result = await actions.recall(self._engine, session)
+                result = await stepping.recall(self._engine, session)
             else:
-                result = await actions.advance(
-                    self._engine, session, inputs, inputs.get("prompt", ""), metadata.steps, token=digest
-                )
+                step = stepping.Step(inputs, inputs.get("prompt", ""), input=metadata.steps, token=digest)
+                result = await stepping.advance(self._engine, session, step)
             if self._is_connected() and not session.ended:
                 receipts.record(session.key, session.metadata.change)
             return result

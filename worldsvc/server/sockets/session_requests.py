@@ -12,14 +12,17 @@ from worldsvc.engine import actions
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.image_threads import ClientGoneError
 from worldsvc.engine.session import Session
-from worldsvc.engine.streaming import Stream
+from worldsvc.engine.stepping import Step
+from worldsvc.engine.streaming import Stream, start_stream
 from worldsvc.metadata import SessionMetadata, session_key
 from worldsvc.protocol import messages
 from worldsvc.protocol.description import Mode
 from worldsvc.protocol.errors import Code, ServiceError, brief
-from worldsvc.server.sockets.chunks import Subscription, chunk_message
+from worldsvc.server.sockets.control import read_plan
 from worldsvc.server.sockets.inputs import Inputs, validated
+from worldsvc.server.sockets.replies import chunk_message, status
 from worldsvc.server.sockets.socket import Socket
+from worldsvc.server.sockets.subscription import Subscription
 from worldsvc.server.validation import refuse_unknown
 
 
@@ -42,7 +45,7 @@ class SessionRequests:
     async def handle(self, request: messages.AnyRequest) -> dict[str, Any] | None:
         if isinstance(request, messages.Open):
             opened = await self._made_by(request.token) or await self._open(request)
-            return status(self._use(opened))
+            return self._status(self._use(opened))
         # The client may send its requests again, and then they must take effect in their order.
         if request.session in self._skipped and not isinstance(request, messages.Close):
             raise ClientGoneError
@@ -66,12 +69,13 @@ class SessionRequests:
         session = self._use(engine.registry.find(self._owner, request.session))
         match request:
             case messages.Step():
-                async with self._step_inputs(request.inputs, session.mode) as inputs:
-                    prompt = inputs.get("prompt", request.prompt)
-                    result = await actions.step(engine, session, inputs, prompt, request.step, request.token)
-                return await chunk_message(session, result, request.format)
+                return await self._step(session, request)
             case messages.Input():
                 await self._push(session, request)
+                return None
+            case messages.Ack():
+                if subscription := self._subscriptions.get(session.id):
+                    subscription.acknowledge(request.chunks)
                 return None
             case messages.SetPrompt():
                 await actions.set_prompt(engine, session, request.prompt, request.token)
@@ -79,7 +83,7 @@ class SessionRequests:
                 await self._reset(session, request)
             case messages.Fork():
                 child = await self._made_by(request.token) or await engine.fork(session, _new_id(request.token))
-                return status(self._use(child))
+                return self._status(self._use(child))
             case messages.Mark():
                 await actions.mark(engine, session, request.mark, keep=request.type == "mark", token=request.token)
             case messages.Rewind():
@@ -87,7 +91,7 @@ class SessionRequests:
             case messages.Attach():
                 pass
             case messages.Watch():
-                self._subscribe(session, request.format)
+                self._subscribe(session, request)
             case messages.Stream():
                 await self._stream(session, request)
             case messages.Stop():
@@ -98,7 +102,21 @@ class SessionRequests:
                 return {"type": "closed"}
             case _:
                 assert_never(request)
-        return status(session)
+        return self._status(session)
+
+    def _status(self, session: Session) -> dict[str, Any]:
+        return status(session, self._engine.time_budget.is_promised(session))
+
+    async def _step(self, session: Session, request: messages.Step) -> dict[str, Any]:
+        control = request.control
+        plan = None if control is None else read_plan(control, session.mode)
+        deadline = None if control is None or control.deadline is None else time.monotonic() + control.deadline
+        async with self._step_inputs(request.inputs, session.mode) as inputs:
+            prompt = inputs.get("prompt", request.prompt)
+            step = Step(inputs, prompt, request.step, request.token, repeatable=True, deadline=deadline, plan=plan)
+            result = await actions.step(self._engine, session, step, is_controlled=control is not None)
+        chunk = await chunk_message(session, result, request.format)
+        return chunk if control is None else chunk | {"tick": control.tick}
 
     def _step_inputs(self, given: Mapping[str, Any], mode: Mode) -> AbstractAsyncContextManager[Inputs]:
         refuse_unknown(given, [*mode.inputs, *mode.ignored])
@@ -157,36 +175,20 @@ class SessionRequests:
             return await self._made_by(request.token) or await self._engine.open(metadata, model, inputs)
 
     async def _stream(self, session: Session, request: messages.Stream) -> None:
-        if isinstance(session.stream, Stream) and request.token is not None and request.token == session.stream.token:
-            await session.stream.stop()  # Its client is back, before its old socket has been found dead.
-        self._streams[session.id] = Stream(self._engine, session, request.fps, request.token)
-        self._subscribe(session, request.format)
+        stream = await start_stream(self._engine, session, request.fps, request.token, request.require_realtime)
+        self._streams[session.id] = stream
+        self._subscribe(session, request)
 
-    def _subscribe(self, session: Session, form: messages.FrameFormat) -> None:
+    def _subscribe(self, session: Session, request: messages.Subscribe) -> None:
         if session.id in self._subscriptions:
             self._subscriptions[session.id].cancel()
-        self._subscriptions[session.id] = Subscription(self._socket, session, form, self._engine.metrics)
+        self._subscriptions[session.id] = Subscription(self._socket, session, request, self._engine.metrics)
 
     async def _stop(self, session_id: str) -> None:
         if subscription := self._subscriptions.pop(session_id, None):
             subscription.cancel()
         if stream := self._streams.pop(session_id, None):
             await stream.stop()
-
-
-def status(session: Session) -> dict[str, Any]:
-    metadata = session.metadata
-    return {
-        "type": "session",
-        "session": metadata.id,
-        "model": metadata.model,
-        "mode": metadata.mode,
-        "prompt": metadata.prompt,
-        "epoch": metadata.epoch,
-        "next_step": metadata.steps,
-        "marks": {name: mark.steps for name, mark in metadata.marks.items()},
-        "streaming": session.stream is not None,
-    }
 
 
 def _new_id(token: str | None) -> str:

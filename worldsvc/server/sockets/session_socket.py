@@ -79,7 +79,7 @@ class _Connection:
 
         They do not overtake a reset, a rewind or a stream that replaces an earlier one, which would discard them.
         """
-        if isinstance(request, messages.Open):
+        if isinstance(request, messages.Open | messages.Ack):
             yield
             return
         is_restart = isinstance(request, messages.Reset | messages.Rewind | messages.Stream)

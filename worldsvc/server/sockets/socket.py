@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from worldsvc.engine.workers.process import WorkerGoneError
 from worldsvc.server.access import SUBPROTOCOL
+from worldsvc.server.sockets.pings import EXTENSION, PingingWebSocket
 
 _READ_AHEAD = 2
 
@@ -48,9 +49,28 @@ class Socket:
             except (WebSocketDisconnect, RuntimeError):
                 self.connected = False  # The reader may not know yet, if many messages are unread.
 
+    @property
+    def is_sending(self) -> bool:
+        """Whether a message is waiting for room in the buffers."""
+        return self._sending.locked()
+
+    def ping(self, on_pong: Callable[[], None]) -> None:
+        """`on_pong` is called when the client has read all that has been sent so far."""
+        if protocol := self._protocol():
+            protocol.ping(on_pong)
+
+    def limit_unsent_bytes(self) -> None:
+        if protocol := self._protocol():
+            protocol.limit_unsent_bytes()
+
     async def close(self, code: int) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await self._websocket.close(code)
+
+    def _protocol(self) -> PingingWebSocket | None:
+        """None once the connection is lost."""
+        protocol: PingingWebSocket | None = self._websocket.scope["extensions"].get(EXTENSION, {}).get("protocol")
+        return protocol
 
     async def _read(self) -> None:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":

@@ -23,7 +23,7 @@ from worldsvc.worker.models import fitting, flags
 from worldsvc.worker.models.budgets import default_budgets, given_budgets
 from worldsvc.worker.models.loading import LoadedModel, load_models
 from worldsvc.worker.models.sizing import PlannedModel, Sizing
-from worldsvc.worker.models.warm_up import warm_up_all
+from worldsvc.worker.models.warm_up import Needs, warm_up_all
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class ReadyModels:
     weight_bytes: int  # Of the weights that stay on the device.
     constant_bytes: int
     planned_working: dict[str, int]  # By model.
+    needs: dict[str, Needs]  # By model, from the warm-up.
     unbudgeted_bytes: int  # By how much a given budget for the device is below the default.
 
 
@@ -72,7 +73,10 @@ def start_models(
     progress.say_preface()
     if sizing.is_gpu:  # A plan can be more exact now that the files are downloaded.
         sizing = replace(sizing, models=[PlannedModel.from_adapter(each.adapter, dtype) for each in sizing.models])
-    working = warm_up_all(loaded, sizing, offload, device) if serves else 0
+    needs = warm_up_all(loaded, sizing, offload, device) if serves else {}
+    working = sum(each.working_bytes for each in needs.values())
+    if serves and offload is not None:
+        working = max(working, offload.peak_bytes)
 
     defaults = default_budgets(sizing, working, device, folder, sharing)
     budgets = defaults | given
@@ -87,6 +91,7 @@ def start_models(
         weight_bytes=sum(device_bytes([list(tensors_of(each.model.networks)) for each in loaded]).values()),
         constant_bytes=sum(device_bytes([each.model.constants for each in loaded]).values()),
         planned_working={name: each.plan.working for name, each in zip(names, sizing.models, strict=True)},
+        needs=needs,
         unbudgeted_bytes=max(defaults[str(device)] - budgets[str(device)], 0),
     )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -31,7 +32,12 @@ class Task:
     before_slice: Callable[[], None] = lambda: None
     run_batch: Callable[[Attempt], Slices[Any]] = lambda attempt: attempt()  # For a batch that it leads.
     pause: Pause = Turn.TAKE  # What it last yielded. With None, it begins without a turn.
+    deadline: float | None = None  # On the scheduler's clock.
+    is_promised: bool = False
+    is_paced: bool = False  # Its owner's next task is released at this one's deadline.
     lane: str = ""
+    due: float = math.inf  # Its place in the lane.
+    has_begun: bool = False  # It has run in its present turn, and so may hold activations.
     seconds: float = 0  # The host's, in its turns so far.
     has_ended: bool = False
     batch_candidates: "set[Task] | None" = None  # The tasks that were waiting when it reached its offer.
@@ -55,9 +61,9 @@ class Task:
 
 
 class Lane:
-    """The oldest task runs to its end. Taking turns would make every step late, and hold all their activations.
+    """The first task runs to its end. Taking turns would make every step late, and hold all their activations.
 
-    When the oldest task reaches a call that can be batched, the tasks behind it run until they reach one too. Calls of
+    When the first task reaches a call that can be batched, the tasks behind it run until they reach one too. Calls of
     the same kind then run together. A batch never waits for a task that has yet to arrive.
     """
 
@@ -69,12 +75,14 @@ class Lane:
         self._batch: Slices[None] | None = None
         self._members: list[Task] = []
 
+    @property
+    def is_in_mid_step(self) -> bool:
+        return any(task.has_begun for task in self.tasks)
+
     def add(self, task: Task) -> None:
-        """At the back. Tasks that give way share the time, so a short replay does not wait for a long one."""
+        task.has_begun = False
         place = len(self.tasks)
-        while place and task.pause is self.tasks[place - 1].pause is Turn.GIVE_WAY:
-            if self.tasks[place - 1].seconds <= task.seconds:
-                break
+        while place and _goes_before(task, self.tasks[place - 1]):
             place -= 1
         self.tasks.insert(place, task)
 
@@ -83,7 +91,8 @@ class Lane:
         tasks = self._members or self._choose()
         start = self._clock.mark()
         for task in tasks:
-            task.timing.begin_slice(self._clock, start)
+            task.has_begun = True
+            task.timing.begin_slice(self._clock, start, share=1 / len(tasks))
         tasks[0].before_slice()
         if len(tasks) == 1:
             tasks[0].advance()
@@ -141,6 +150,12 @@ class Lane:
     def _end_batch(self) -> None:
         self._batch = None
         self._members = []
+
+
+def _goes_before(task: Task, other: Task) -> bool:
+    if task.pause is other.pause is Turn.GIVE_WAY:  # They share the time, so a short replay waits for no long one.
+        return task.seconds < other.seconds
+    return task.due < other.due and not other.has_begun
 
 
 def _run_together(members: list[Task]) -> Slices[None]:

@@ -9,12 +9,13 @@ import torch
 from worldsvc.ipc.channel import check_sendable
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.protocol.errors import Code, ServiceError, brief, one_line
-from worldsvc.sdk.adapter import Step
+from worldsvc.sdk.adapter import OnFrames, Step
 from worldsvc.slices import Slices
 from worldsvc.state import SessionState, SessionStateManager, trees
 from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Change, freeze, thaw
 from worldsvc.timing import Timing
+from worldsvc.worker.sessions.promises import with_promised_rows
 from worldsvc.worker.sessions.records import WorkerSession
 
 log = logging.getLogger(__name__)
@@ -29,14 +30,19 @@ class ChangeRunner:
         self._reduce_on_device = reduce_on_device
 
     def apply(
-        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int = 0
+        self,
+        session: WorkerSession,
+        change: Change,
+        timing: Timing,
+        steps_to_follow: int = 0,
+        on_frames: OnFrames | None = None,
     ) -> Slices[dict[str, Any] | None]:
         """Returns a step's outputs, unless others follow. What a new step samples is put into `change`."""
         state = session.state
         marks = state.get(MARKS, {})
         match change.op:
             case "step":
-                return (yield from self._step(session, change, timing, steps_to_follow))
+                return (yield from self._step(session, change, timing, steps_to_follow, on_frames))
             case "open":
                 state.clear()
                 step = Step(session.key, self._manager, change.metadata.mode, timing)
@@ -51,14 +57,17 @@ class ChangeRunner:
         return None
 
     def _step(
-        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int
+        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int, on_frames: OnFrames | None
     ) -> Slices[dict[str, Any] | None]:
         replaying = change.sampled is not None
         sampled = thaw(change.sampled, self._device) if replaying else {}
-        step = Step(session.key, self._manager, change.metadata.mode, timing, sampled, replaying, steps_to_follow)
+        mode = change.metadata.mode
+        step = Step(session.key, self._manager, mode, timing, sampled, replaying, steps_to_follow, on_frames)
         outputs = dict((yield from session.loaded.model.step(step, change.inputs)))
         if steps_to_follow:
             return None
+        if session.loaded.description.modes[mode].policy.promises != "ignored":
+            outputs["actions"] = with_promised_rows(outputs["actions"], change.inputs)
         timing.enter("transfer")
         video = outputs.get("frames")
         if video is not None:

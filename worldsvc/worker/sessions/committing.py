@@ -3,7 +3,7 @@
 from typing import Any
 
 from worldsvc.metadata import SessionMetadata
-from worldsvc.sdk.adapter import Model, Step
+from worldsvc.sdk.adapter import Model, OnFrames, Step
 from worldsvc.slices import Slices, Turn
 from worldsvc.state import SessionStateManager, device_bytes
 from worldsvc.state.accounting import covered
@@ -43,7 +43,9 @@ class Committer:
         self._restorer = restorer
         self._persists = persists
 
-    def commit(self, session: WorkerSession, change: Change, timing: Timing) -> Slices[None]:
+    def commit(
+        self, session: WorkerSession, change: Change, timing: Timing, on_frames: OnFrames | None = None
+    ) -> Slices[None]:
         model = session.loaded.model
         mode = change.metadata.mode
         runs_model = change.op in ("open", "step")
@@ -58,7 +60,7 @@ class Committer:
 
         with session.state.transaction():
             with timing.replayed():
-                outputs = yield from self._runner.apply(session, change, timing)
+                outputs = yield from self._runner.apply(session, change, timing, on_frames=on_frames)
             timing.enter("persist")
             check_outputs(outputs or {})
             check_state(session.state)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from worldsvc.worker.sessions.records import UnusableSession, WorkerSession, mod
 from worldsvc.worker.sessions.restoring import Restorer
 from worldsvc.worker.sessions.room import Room
 from worldsvc.worker.sessions.snapshots import Snapshots, Spawn
+from worldsvc.worker.sessions.steps import PendingStep
 from worldsvc.worker.sessions.tiers import Divide, Tiers
 
 log = logging.getLogger(__name__)
@@ -95,10 +97,9 @@ class SessionHandlers:
         yield from self._change(request, Change(metadata=request.after, op="open", inputs=request.inputs), timing)
         return Done()
 
-    def step(self, request: requests.RunStep, timing: Timing) -> Slices[StepOutput]:
-        change = Change(metadata=request.after, op="step", inputs=request.inputs)
-        session = yield from self._change(request, change, timing)
-        return self._step_output(session, timing)
+    def step(self, request: requests.RunStep, timing: Timing, pending: PendingStep) -> Slices[StepOutput]:
+        session = yield from self._change(request, Change(metadata=request.after, op="step"), timing, pending)
+        return replace(self._step_output(session, timing), device_seconds=session.report_cost(timing))
 
     def set_prompt(self, request: requests.SetPrompt, timing: Timing) -> Slices[Done]:
         yield from self._change(request, Change(metadata=request.after, op="note"), timing)
@@ -173,7 +174,9 @@ class SessionHandlers:
             session.connected = False
         return Done()
 
-    def _change(self, request: requests.ChangeRequest[Any], change: Change, timing: Timing) -> Slices[WorkerSession]:
+    def _change(
+        self, request: requests.ChangeRequest[Any], change: Change, timing: Timing, step: PendingStep | None = None
+    ) -> Slices[WorkerSession]:
         with self._operation(request.session) as session:
             session.use()
             if session.metadata.change == request.after.change:  # A worker applied it, and died before it could answer.
@@ -181,12 +184,16 @@ class SessionHandlers:
                     yield from self._restorer.restore(session, timing)
             else:
                 yield from self._undo_unanswered_change(session, request.session)
-                if session.tier == "device":  # It reserves nothing while it queues. Others start to come back at once.
+                # It reserves nothing while it queues. A session that is elsewhere starts to come back at once.
+                if session.tier == "device" and change.op in ("open", "step"):
                     yield Turn.TAKE
                 yield from self._restorer.restore(session, timing)
                 if change.op == "open" and not change.inputs:
                     change.inputs = session.start_inputs
-                yield from self._committer.commit(session, change, timing)
+                if step is not None:
+                    change.inputs = step.begin(session)
+                on_frames = None if step is None else step.send_frames
+                yield from self._committer.commit(session, change, timing, on_frames)
             if not isinstance(request, requests.ResetSession):  # It syncs its new file, and cannot be taken back.
                 yield from self._sync_if_strict(session.key)
             return session

@@ -9,6 +9,7 @@ from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.state.manager import SessionRecord
 from worldsvc.storage.records import Change, Snapshot
+from worldsvc.timing import Timing
 from worldsvc.worker.models.loading import LoadedModel
 
 _LIVE_FOR_S = 30
@@ -38,6 +39,11 @@ class WorkerSession(SessionRecord):
     is_busy: bool = False  # That request has yet to end.
     is_moving: bool = False  # Another task is moving it out.
 
+    is_timed: bool = False  # Its last step was streamed, or had a deadline.
+    promised_until: float = 0  # Until then, a step with a promised deadline is expected.
+    last_step: Timing | None = None
+    reported_seconds: float = 0  # How much of that step's device time its reply told of.
+
     replay_seconds: float = 0  # About how long its journal would take to replay.
     snapshot_ended: Future[None] = field(default_factory=_ended)  # Of the last snapshot that nothing waited for.
     snapshot_problem: str = ""  # Why the last one failed, if it did.
@@ -50,6 +56,15 @@ class WorkerSession(SessionRecord):
         return self.is_busy or (self.connected and time.monotonic() - self.used_at < _LIVE_FOR_S)
 
     @property
+    def is_impatient(self) -> bool:
+        """Its next request has use for the host at once: to bring it back, to overtake, or to take newer controls."""
+        return self.tier != "device" or (self.is_timed and self.is_live)
+
+    @property
+    def is_promised(self) -> bool:
+        return self.connected and time.monotonic() < self.promised_until
+
+    @property
     def kept_nbytes(self) -> int:
         """Of the start inputs and the last outputs, which are on the host."""
         values = [*self.start_inputs.values(), *(self.last_outputs or {}).values()]
@@ -60,6 +75,13 @@ class WorkerSession(SessionRecord):
         """A client is using it, so it is the last to be moved out."""
         self.connected = True
         self.used_at = time.monotonic()
+
+    def report_cost(self, step: Timing) -> float:
+        """A step's device time so far. What follows its reply is added to the next step's."""
+        unreported = 0 if self.last_step is None else self.last_step.device_seconds() - self.reported_seconds
+        self.last_step = step
+        self.reported_seconds = step.device_seconds()
+        return max(self.reported_seconds + unreported, 0)
 
     def remember(self, change: Change, outputs: dict[str, Any] | None) -> None:
         """Keep what a change leaves besides the state."""

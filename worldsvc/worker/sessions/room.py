@@ -100,6 +100,15 @@ class Room:
         manager.reserve(key, nbytes)
         self._jobs.add(key)
 
+    def reserve_if_free(self, key: str, nbytes: int) -> bool:
+        """It moves nobody, and does not wait."""
+        manager = self._manager
+        is_free = nbytes <= manager.free(manager.device)
+        if is_free:
+            manager.reserve(key, nbytes)
+            self._lender.claim(manager.claimed(manager.device))
+        return is_free
+
     def release(self, key: str) -> None:
         """An operation has ended, or gives up what it had reserved."""
         self._jobs.discard(key)
@@ -224,11 +233,11 @@ class Room:
                 stuck.add(leaving[0])
 
     def _movable(self, device: str, may_move: MayMove) -> list[WorkerSession]:
-        """In the order in which they move: disconnected ones first, and then those idle longest."""
+        """In the order in which they move: disconnected ones first, then those idle longest, and promised ones last."""
         manager = self._manager
         idle = [each for each in manager.records(WorkerSession) if not manager.is_reserved(each.key)]
         movable = [each for each in idle if not each.is_moving and manager.held_by(each.key, device) and may_move(each)]
-        return sorted(movable, key=lambda each: (each.connected, each.used_at))
+        return sorted(movable, key=lambda each: (each.connected, each.is_promised, each.used_at))
 
     def _fewest(self, sessions: Collection[WorkerSession], device: str, nbytes: int) -> list[WorkerSession]:
         """The first that together hold so many bytes, less any that a later and larger one makes needless."""

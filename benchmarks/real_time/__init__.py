@@ -1,0 +1,1 @@
+"""Robots and streams against the clock."""

@@ -1,0 +1,61 @@
+"""DreamZero's actions for a recorded episode, over a slow link. The robot is taken to follow them exactly."""
+
+import argparse
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+
+from benchmarks.harness.serving import serving
+from benchmarks.real_time.ticks import HZ, ticks
+from examples.replay_recording import CAMERAS, PROMPT
+from testkit.link import slow_link
+from worldsvc.client import Client, Controller, Session
+
+DELAYS = (0, 0.4, 0.8)
+_JOINTS = 7
+
+
+def _clips(recording: Path) -> dict[str, np.ndarray]:
+    clips = {}
+    for key, name in CAMERAS.items():
+        with av.open(recording / name) as container:
+            clips[key] = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    return clips
+
+
+def drive(session: Session, clips: dict[str, np.ndarray]) -> str:
+    actions = [np.zeros(_JOINTS + 1, np.float32)]
+    joins = []  # The first tick of each new chunk.
+    act_seconds = []
+    with Controller(session, hz=HZ, timeout=60) as robot:
+        for tick, *frames in zip(ticks(), *clips.values(), strict=False):
+            joints, gripper = np.split(actions[-1], [_JOINTS])
+            state = {"observation/joint_position": joints, "observation/gripper_position": gripper}
+            started = time.perf_counter()
+            actions.append(robot.act(**dict(zip(clips, frames, strict=True)), **state, prompt=PROMPT))
+            act_seconds.append(time.perf_counter() - started)
+            joins += [each.promised_until for each in robot._control._requests if each.tick == tick]
+    steps = np.abs(np.diff(actions, axis=0)).max(axis=1)
+    is_join = np.isin(np.arange(len(steps)), joins)
+    between = steps[is_join]
+    within = steps[1:][~is_join[1:]]
+    report = robot.report
+    return (
+        f"{report.delay:2} ticks in all, {len(joins):2} chunks, {report.held} of {report.ticks} ticks held, "
+        f"act p99 {1000 * np.percentile(act_seconds[1:], 99):.2f} ms; the mean and the largest step: "
+        f"between chunks {between.mean():.3f} and {between.max():.3f}, within {within.mean():.3f} and {within.max():.3f}"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.recording is None or arguments.checkpoint is None:
+        print("DreamZero is left out: it needs --checkpoint and --recording")
+        return
+    clips = _clips(arguments.recording)
+    print(f"DreamZero at {HZ} ticks a second")
+    with serving(arguments.checkpoint) as (url, _):
+        for delay in DELAYS:
+            with slow_link(url, delay) as address, Client(address) as client, client.open() as session:
+                print(f"  {delay:.1f} s added: {drive(session, clips)}", flush=True)

@@ -1,0 +1,16 @@
+"""A robot's clock."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+HZ = 15
+
+
+def ticks() -> Iterator[int]:
+    """At HZ. The clock starts when the first tick has been dealt with, because a robot waits for that one."""
+    yield 0
+    started = time.monotonic()
+    for tick in itertools.count(1):
+        time.sleep(max(started + tick / HZ - time.monotonic(), 0))
+        yield tick

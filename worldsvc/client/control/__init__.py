@@ -1,0 +1,1 @@
+"""Driving a robot that cannot wait for the model. All times are counted in the robot's ticks."""

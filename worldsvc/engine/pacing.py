@@ -1,0 +1,40 @@
+"""When a stream's next step begins."""
+
+import statistics
+import time
+from collections import deque
+
+_REMEMBERED_STEPS = 5
+_PROMISED_CATCH_UP_S = 1  # A promised stream makes up for so much lateness, such as one long slice of a job.
+
+
+class Pace:
+    """A step begins as late as lets its chunk arrive when the last has been played, so it has the newest controls."""
+
+    def __init__(self, fps: float, chunk_seconds: float) -> None:
+        self._fps = fps
+        self._chunk_seconds = chunk_seconds
+        self._step_seconds: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        self.restart()
+
+    @property
+    def deadline(self) -> float:
+        """A chunk that takes longer than it plays is late."""
+        return self.begins_at + self._chunk_seconds
+
+    def restart(self) -> None:
+        """After a pause."""
+        self.begins_at = time.monotonic()
+        self._played_until: float | None = None
+
+    def note_chunk(self, frames: int, step_seconds: float, is_promised: bool) -> None:
+        """It has just been made. If it is too late to be made up for, the schedule starts from now, with no burst."""
+        now = time.monotonic()
+        self._chunk_seconds = frames / self._fps
+        self._step_seconds.append(step_seconds)
+        catch_up = max(self._chunk_seconds, _PROMISED_CATCH_UP_S if is_promised else 0)
+        if self._played_until is None or now - self._played_until > catch_up:
+            self._played_until = now
+        self._played_until += self._chunk_seconds
+        lead = min(statistics.median_low(self._step_seconds), self._chunk_seconds)
+        self.begins_at = self._played_until - lead

@@ -1,0 +1,28 @@
+"""What a controller must know of a mode that gives actions."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+ActionKind: TypeAlias = Literal["position", "velocity"]
+
+MAX_HORIZON = 256  # The most ticks that a step may promise, or ask to have planned.
+
+
+class Policy(BaseModel, frozen=True):
+    """A robot carries out one row of `actions` at each tick."""
+
+    action_kind: ActionKind | tuple[ActionKind, ...] | None = None  # For all columns, or for each.
+
+    # The camera frames that a step takes: those of so many ticks ago, oldest first,
+    frame_ages: tuple[NonNegativeInt, ...] = ()
+    frame_stride: PositiveInt = 1  # or else those since the last step, so many ticks apart.
+
+    # What the model does with the actions that a robot has promised to carry out while it waits for the answer.
+    promises: Literal["ignored", "held", "imagined"] = "ignored"
+
+    def safe_action(self, last: NDArray[np.float32]) -> NDArray[np.float32]:
+        """What keeps a robot still after the action `last`: the same position, and no velocity."""
+        return np.where(np.asarray(self.action_kind) == "position", last, np.float32(0))

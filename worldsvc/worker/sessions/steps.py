@@ -1,0 +1,65 @@
+"""A step between its arrival and its reply."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from worldsvc.ipc.messages import Interim
+from worldsvc.ipc.sessions import EarlyFrames, RunStep, StreamInput
+from worldsvc.media.reduction import as_payload, prepare_for_transport
+from worldsvc.media.video import Video
+from worldsvc.sdk.adapter import OnFrames
+from worldsvc.worker.sessions.promises import plan_as_inputs
+from worldsvc.worker.sessions.records import WorkerSession
+
+_PROMISE_OUTLASTS_DEADLINE_S = 2
+
+
+class PendingStep:
+    """It chooses its inputs only when the device is ready for it, and may `tell` the server of its progress."""
+
+    def __init__(self, request: RunStep, tell: Callable[[Interim], None], reduces_on_device: bool) -> None:
+        self._request = request
+        self._tell = tell
+        self._reduces_on_device = reduces_on_device
+        self._newer: StreamInput | None = None
+        self._inputs: dict[str, Any] | None = None
+        self._sent_frames = 0
+
+    @property
+    def send_frames(self) -> OnFrames | None:
+        return self._send_frames if self._request.sends_early_frames else None
+
+    def offer(self, newer: StreamInput) -> None:
+        """Once it has begun, this has no effect."""
+        self._newer = newer
+
+    def begin(self, session: WorkerSession) -> dict[str, Any]:
+        """Its inputs. If it runs out of memory and begins again, they stay the same, and so do its frames."""
+        request = self._request
+        deadline = request.deadline
+        session.is_timed = request.is_streamed or deadline is not None
+        session.promised_until = 0
+        if deadline is not None and deadline.is_promised:
+            session.promised_until = time.monotonic() + deadline.seconds + _PROMISE_OUTLASTS_DEADLINE_S
+        self._sent_frames = 0
+        if self._inputs is None:
+            self._inputs = self._choose_inputs(session)
+        return self._inputs
+
+    def _choose_inputs(self, session: WorkerSession) -> dict[str, Any]:
+        request = self._request
+        if self._newer is not None:
+            self._tell(self._newer)
+            return self._newer.values | {"prompt": request.after.prompt}
+        if request.plan is not None:
+            mode = session.loaded.description.modes[request.after.mode]
+            return request.inputs | plan_as_inputs(request.plan, mode, session.last_outputs)
+        return request.inputs
+
+    def _send_frames(self, video: Tensor) -> None:
+        frames = as_payload(prepare_for_transport(Video(video), self._reduces_on_device))
+        self._tell(EarlyFrames(self._sent_frames, frames))
+        self._sent_frames += len(frames["data"])
