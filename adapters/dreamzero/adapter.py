@@ -10,9 +10,9 @@ from worldsvc.adapters.dreamzero.config import read_config
 from worldsvc.adapters.dreamzero.model import DreamZeroModel
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.adapters.dreamzero.options import Options
-from worldsvc.adapters.dreamzero.planning import plan_session
+from worldsvc.adapters.dreamzero.planning import call_flops, plan_session
 from worldsvc.adapters.dreamzero.sampler import GUIDANCE, SHIFT
-from worldsvc.adapters.dreamzero.step_cache import STEPS
+from worldsvc.adapters.dreamzero.step_cache import STEPS, StepCache
 from worldsvc.adapters.dreamzero.weights import list_weights, load_networks
 from worldsvc.adapters.fields import PROMPT, RETURN_FRAMES
 from worldsvc.sdk import (
@@ -96,6 +96,10 @@ class DreamZeroAdapter(Adapter):
     def outline(self) -> Networks:
         with torch.device("meta"):
             return Networks(self._config)
+
+    def flops_per_second(self) -> float:
+        config = self._config
+        return call_flops(config, StepCache(self._options).most_passes) * config.fps / config.head.action_horizon
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> DreamZeroModel:
         weights = list_weights(self._repository, self._config, self._options.base_model)

@@ -1,4 +1,4 @@
-"""A DreamZero session's bytes, from the configuration alone."""
+"""A DreamZero session's bytes and operations, from the configuration alone."""
 
 import math
 
@@ -63,3 +63,17 @@ def plan_session(
         units={"KV of one frame, one prompt": itemsize * transformer.kv_elements(frame_tokens)},
         working=old_caches + negative_prompt + max(vae_activations, 2 * one_branch),
     )
+
+
+def call_flops(config: DreamZeroConfig, passes: int) -> int:
+    """The operations of a window's last call, which gives no frames."""
+    transformer = config.transformer
+    video_tokens = BLOCK * config.dit.frame_seqlen
+    robot_tokens = config.head.action_horizon + 1
+    contexts = config.text_length + ImageEncoder.TOKENS
+    visible = config.window * config.dit.frame_seqlen + robot_tokens + contexts
+    committing = 2 * transformer.pass_flops(video_tokens, visible - video_tokens)
+    # Each pass runs for both prompts, except the last.
+    denoising = (2 * passes - 1) * transformer.pass_flops(video_tokens + robot_tokens, visible)
+    encoding, _ = WanVae.frame_flops(config.vae, *config.video_size)
+    return BLOCK * encoding + committing + denoising

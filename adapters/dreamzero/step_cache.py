@@ -23,6 +23,7 @@ class StepCache:
 
     def __init__(self, options: Options) -> None:
         self._remaining = list(_EVALUATED[options.step_cache])
+        self.most_passes = len(self._remaining)
         self._thresholds = options.dynamic_thresholds if options.step_cache == "dynamic" else ()
         self._previous: Tensor | None = None
 

@@ -26,8 +26,9 @@ from worldsvc.sdk import (
     parse_config,
     weight_bytes,
 )
-from worldsvc.sdk.wan import ImageEncoderFile, TransformerFile, VaeFile
+from worldsvc.sdk.wan import ImageEncoder, ImageEncoderFile, TransformerFile, VaeFile
 
+_FPS = 25
 _NEVER_APPLIED = re.compile(r"\.(img|key)_attn_[qk]_norm\.")
 
 
@@ -66,7 +67,7 @@ class MatrixGameAdapter(Adapter):
         offer = describing.video_offer(
             self._options, image="required", prescale="bilinear", reads_prompt=False, sampling={"controls": ""}
         )
-        return Description(name=self._repository.name, family="matrix_game", modes={MODE: mode}, fps=25, video=offer)
+        return Description(name=self._repository.name, family="matrix_game", modes={MODE: mode}, fps=_FPS, video=offer)
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         networks = self._networks()
@@ -91,6 +92,14 @@ class MatrixGameAdapter(Adapter):
 
     def outline(self) -> Networks:
         return self._networks()
+
+    def flops_per_second(self) -> float:
+        options = self._options
+        networks = self._networks()
+        tokens = (len(options.timesteps) + 1) * options.chunk * networks.sizes(options.size).frame_tokens
+        steering = 2 * tokens * sum(weight.numel() for weight in networks.actions.parameters())
+        chunk_flops = networks.chunk_flops(options, ImageEncoder.TOKENS, options.chunk) + steering
+        return chunk_flops * _FPS / options.video_frames(start=1)
 
     def trusts_plan(self) -> bool:
         return self._generator.could_hold(self._networks().transformer)

@@ -114,6 +114,14 @@ class RolloutNetworks(nn.Module):
             decoder_cache=decoder_cache,
         )
 
+    def chunk_flops(self, options: RolloutOptions, context_tokens: int, committed_frames: int) -> int:
+        """The operations of a chunk with a full window: denoising it, decoding it, and committing so many frames."""
+        frame_tokens = self.sizes(options.size).frame_tokens
+        frames = len(options.timesteps) * options.chunk + committed_frames
+        visible = options.window * frame_tokens + context_tokens
+        _, decoding = WanVae.frame_flops(self.vae.config, *options.size[::-1])
+        return self.transformer.config.pass_flops(frames * frame_tokens, visible) + options.chunk * decoding
+
     def working_elements(self, options: RolloutOptions) -> int:
         """The most numbers in a step's activations, and in the decoder's old cache, which stays until the step ends."""
         sizes = self.sizes(options.size)

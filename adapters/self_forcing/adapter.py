@@ -24,6 +24,7 @@ from worldsvc.sdk import (
 )
 from worldsvc.sdk.wan import PromptTokenizer, TextEncoderFile, TransformerFile, VaeFile
 
+_FPS = 16
 _AUTHORS_FOLDER = "wan_models/Wan2.1-T2V-1.3B/"  # Where the authors' instructions put the base model's files.
 
 
@@ -61,7 +62,7 @@ class SelfForcingAdapter(Adapter):
             outputs={"frames": Field(kind="frames", shape=picture, required=True)},
         )
         offer = describing.video_offer(self._options, image="optional", prescale="lanczos")
-        return Description(name=self._repository.name, family="self_forcing", modes={MODE: mode}, fps=16, video=offer)
+        return Description(name=self._repository.name, family="self_forcing", modes={MODE: mode}, fps=_FPS, video=offer)
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         networks = self._networks()
@@ -96,6 +97,12 @@ class SelfForcingAdapter(Adapter):
 
     def outline(self) -> Networks:
         return self._networks()
+
+    def flops_per_second(self) -> float:
+        options = self._options
+        committed_frames = options.cached_frames if options.cache == "rebuild" else options.chunk
+        chunk_flops = self._networks().chunk_flops(options, self._text_length, committed_frames)
+        return chunk_flops * _FPS / options.video_frames(start=1)
 
     def trusts_plan(self) -> bool:
         return self._generator.could_hold(self._networks().transformer)

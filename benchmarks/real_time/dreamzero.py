@@ -45,7 +45,8 @@ def drive(session: Session, clips: dict[str, np.ndarray]) -> str:
     return (
         f"{report.delay:2} ticks in all, {len(joins):2} chunks, {report.held} of {report.ticks} ticks held, "
         f"act p99 {1000 * np.percentile(act_seconds[1:], 99):.2f} ms; the mean and the largest step: "
-        f"between chunks {between.mean():.3f} and {between.max():.3f}, within {within.mean():.3f} and {within.max():.3f}"
+        f"between chunks {between.mean():.3f} and {between.max():.3f}, "
+        f"within {within.mean():.3f} and {within.max():.3f}"
     )
 
 

@@ -62,7 +62,8 @@ async def _measure(url: str, model: str, start: dict, inputs: dict, has_others: 
         shares = [f"{rate / fps:.1%}" for rate in rates]
         print(f"  {model} at {fps:.0f} fps{', with two clients in lock-step and a job' if has_others else ''}")
         print(f"    promised: {[stream.realtime for stream in streams]}; one more that requires it: {refusal}")
-        print(f"    of their rate: {', '.join(shares[:STREAMS])}; late chunks: {[late[s.id] for s in sessions[:STREAMS]]}")
+        print(f"    of their rate: {', '.join(shares[:STREAMS])}")
+        print(f"    late chunks: {[late[session.id] for session in sessions[:STREAMS]]}")
         if has_others:
             progress = (await http.get(f"/v1/videos/{job['id']}")).json()["progress"]
             print(f"    lock-step, of that rate: {', '.join(shares[STREAMS:])}; the job is {progress}% done")

@@ -29,7 +29,7 @@ def our_client(url: str, session_id: str) -> Reading:
 
 
 def bare_socket(url: str, session_id: str, acknowledges: bool = False) -> Reading:
-    with connect(f"ws{url.removeprefix('http').removeprefix('ws')}/v1/session", max_size=None, close_timeout=0) as socket:
+    with connect(f"{url.replace('http', 'ws', 1)}/v1/session", max_size=None, close_timeout=0) as socket:
         socket.send(pack({"type": "watch", "session": session_id, "acknowledges": acknowledges}))
         chunks = (message for message in map(unpack, socket) if message["type"] == "chunk")
         for count, chunk in enumerate(chunks, start=1):

@@ -72,7 +72,9 @@ def test_no_two_messages_share_a_name():
     classes = {
         each for module in (jobs, messages, sessions) for each in vars(module).values() if isinstance(each, type)
     }
-    sendable = [each for each in classes if issubclass(each, Message) and each not in (Message, Request)]
+    sendable = [
+        each for each in classes if issubclass(each, Message) and each not in (Message, Request, messages.Interim)
+    ]
     assert len(sendable) > 20
     for kind in sendable:
         assert dataclasses.is_dataclass(kind)

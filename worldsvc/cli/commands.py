@@ -216,14 +216,15 @@ def plan(
     fp8: Fp8 = None,
     prompt: Annotated[str | None, typer.Option(help="Plan for this prompt, not for the longest one.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print exact bytes as JSON.")] = False,
+    tflops: Annotated[float | None, typer.Option(help="The device's sustained TFLOP/s, if not an H100's.")] = None,
 ) -> None:
-    """Show a model's weights, a session's bytes by item, and how many sessions fit. Reads configurations only."""
+    """Show a model's weights, a session's bytes, and how many sessions and streams fit. Downloads no weights."""
     from worldsvc.cli.plan import print_plan
     from worldsvc.settings import read_settings
 
     flags: dict[str, object] = {"models": [model], "device": device, "dtype": dtype, "option": option, "fp8": fp8}
     flags |= {"offload": offload, "offload_to": offload_to, "prefetch": prefetch}
-    print_plan(read_settings(flags), memory, prompt, as_json)
+    print_plan(read_settings(flags), memory, prompt, as_json, tflops)
 
 
 @app.command()

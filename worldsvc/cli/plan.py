@@ -1,7 +1,8 @@
-"""`worldsvc plan`: what fits in memory, from the configuration alone."""
+"""`worldsvc plan`: what fits in memory and in time, from the configuration alone."""
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
+from worldsvc.cli import plan_time
 from worldsvc.diffusion.acceleration import can_use_fp8
 from worldsvc.protocol.errors import ServiceError, StartupError
 from worldsvc.protocol.sizes import format_bytes, parse_bytes
@@ -23,14 +25,21 @@ from worldsvc.worker.models.discovery import find_adapters
 from worldsvc.worker.models.sizing import PlannedModel, Sizing
 
 
-def print_plan(settings: Settings, memory: str | None, prompt: str | None, as_json: bool) -> None:
+def print_plan(
+    settings: Settings, memory: str | None, prompt: str | None, as_json: bool, tflops: float | None = None
+) -> None:
     settings = settings.model_copy(update={"parallel": {}})  # The plan is for one device, whatever a variable says.
+    if tflops is not None and not 0 < tflops < math.inf:
+        raise StartupError(f"--tflops: expected a positive number; got {tflops:g}")
     try:
         device = _this_device(settings) if memory is None else _described_device(settings, parse_bytes(memory))
         (adapter,) = find_adapters(settings.models, settings.option)
         dtypes = ("bfloat16", "float32") if settings.dtype == "auto" else (settings.dtype,)
         _check_flags(adapter, device, settings)
         plans = {dtype: _plan(adapter, getattr(torch, dtype), prompt, device, settings) for dtype in dtypes}
+        for dtype, plan in plans.items():
+            time = _plan_time(adapter, getattr(torch, dtype), device, settings, tflops)
+            plan |= dataclasses.asdict(time) | {"streams": time.streams(plan["sessions"])}
     except (ValueError, ServiceError) as error:
         raise StartupError(str(error)) from error
     if as_json:
@@ -44,6 +53,7 @@ class _Device(NamedTuple):
     usable: int
     is_gpu: bool
     has_fp8: bool
+    at_hand: torch.device | None = None  # None if it is only described.
 
 
 def _this_device(settings: Settings) -> _Device:
@@ -52,7 +62,7 @@ def _this_device(settings: Settings) -> _Device:
     is_gpu = device.type == "cuda"
     # Plan for the whole card: what runs on it now may be the server that is about to be replaced.
     usable = capacity - devices.CUDA_CONTEXT_BYTES if is_gpu else devices.room(device)
-    return _Device(capacity, usable, is_gpu, can_use_fp8(device, torch.bfloat16))
+    return _Device(capacity, usable, is_gpu, can_use_fp8(device, torch.bfloat16), device)
 
 
 def _described_device(settings: Settings, capacity: int) -> _Device:
@@ -97,6 +107,15 @@ def _plan(
     }
 
 
+def _plan_time(
+    adapter: Adapter, dtype: torch.dtype, device: _Device, settings: Settings, tflops: float | None
+) -> plan_time.TimePlan:
+    at_hand = device.at_hand
+    if settings.models == ["tabletop"] and at_hand and dtype == devices.choose_dtype(settings.dtype, at_hand):
+        return plan_time.measure(adapter, dtype, at_hand)
+    return plan_time.estimate(adapter, dtype, device.is_gpu, tflops)
+
+
 def _table(name: str, plans: dict[str, dict[str, Any]], capacity: str, longest_prompt: bool) -> Table:
     note = "Items need not peak together."
     first = next(iter(plans.values()))
@@ -131,4 +150,16 @@ def _table(name: str, plans: dict[str, dict[str, Any]], capacity: str, longest_p
     add_parts("on_request", " (on request)")
     add("budget for sessions", lambda plan: plan["budget"], "bold")
     table.add_row(f"sessions that fit in {capacity}", *(str(plan["sessions"]) for plan in plans.values()), style="bold")
+    _add_streams(table, list(plans.values()))
     return table
+
+
+def _add_streams(table: Table, plans: list[dict[str, Any]]) -> None:
+    def cells(key: str, form: str) -> list[str]:
+        return ["not known" if plan[key] is None else format(plan[key], form) for plan in plans]
+
+    table.add_row("streams in real time", *cells("streams", "d"), style="bold")
+    if any(plan["stream_time"] for plan in plans):
+        table.add_row("  time that one takes", *cells("stream_time", ".0%"))
+    if any(plan["tflops"] for plan in plans):
+        table.add_row("  estimated for --tflops", *cells("tflops", "g"))

@@ -42,16 +42,18 @@ def _fetch(url: str, key: str | None) -> Any:
 
 
 def _tables(stats: dict[str, Any]) -> Group:
-    columns = "device", "weights", "session state", "budget", "workspace", "process", "unexplained"
+    columns = "device", "weights", "session state", "budget", "workspace", "process", "unexplained", "committed time"
     devices = Table(*columns, box=box.SIMPLE_HEAD)
     for name, device in stats["devices"].items():
         sizes = [device[key] for key in ("weights", "session_state", "budget", "workspace")]
         process = device.get("reserved", device.get("resident", 0))
         unexplained = format_bytes(device["unexplained"]) if "unexplained" in device else ""
-        devices.add_row(name, *map(format_bytes, [*sizes, process]), unexplained)
+        committed = f"{device['committed_time']:.0%}" if "committed_time" in device else ""
+        devices.add_row(name, *map(format_bytes, [*sizes, process]), unexplained, committed)
     if disk := stats["disk"]:
         devices.add_row("disk", "", format_bytes(disk["session_state"]), format_bytes(disk["budget"]))
-    sessions = Table("session", "model", "tier", "steps", "bytes", "exclusive", "largest item", box=box.SIMPLE_HEAD)
+    headings = "session", "model", "tier", "steps", "bytes", "exclusive", "largest item", "late chunks"
+    sessions = Table(*headings, box=box.SIMPLE_HEAD)
     sessions.columns[0].overflow = "fold"  # An id is of no use unless it is whole.
     for session in stats["sessions"]:
         sessions.add_row(
@@ -62,6 +64,7 @@ def _tables(stats: dict[str, Any]) -> Group:
             format_bytes(sum(session["nbytes"].values())),
             format_bytes(sum(session["exclusive_nbytes"].values())),
             max(session["items"], key=session["items"].get, default=""),
+            str(session.get("late_chunks", "")),
         )
     warnings = [
         Text(f"  worker {worker['id']} is loading or does not answer, so its figures are stale")

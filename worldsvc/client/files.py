@@ -11,7 +11,9 @@ from typing import BinaryIO
 from worldsvc.protocol.errors import Code, ServiceError
 
 
-def transfer(url: str, headers: dict[str, str], body: Path | None, answer: BinaryIO, timeout: float | None) -> None:
+def transfer(
+    url: str, headers: dict[str, str], body: Path | None, answer: BinaryIO, timeout: float | None = None
+) -> None:
     """A GET, or a POST of the file `body`. A file may be large, so `timeout` limits each silence and not the whole."""
     with contextlib.ExitStack() as stack:
         data = None if body is None else stack.enter_context(body.open("rb"))
@@ -31,7 +33,7 @@ def transfer(url: str, headers: dict[str, str], body: Path | None, answer: Binar
             raise ConnectionError(f"the answer from {url} broke off, {response.length} bytes before its end")
 
 
-def download(url: str, headers: dict[str, str], file: Path, timeout: float | None) -> None:
+def download(url: str, headers: dict[str, str], file: Path, timeout: float | None = None) -> None:
     """The file appears only once it is whole."""
     partial = file.with_name(f"{file.name}.partial")
     try:

@@ -59,6 +59,11 @@ class TransformerConfig:
         """The most numbers that a pass holds: the feed-forward layers' activations, and copies of the tokens."""
         return tokens * (2 * self.ffn_dim + 8 * self.dim)
 
+    def pass_flops(self, tokens: int, visible: int) -> int:
+        """The operations of a pass in which so many tokens attend to `visible` keys, a context's included."""
+        weights = 6 * self.dim**2 + 2 * self.dim * self.ffn_dim
+        return self.num_layers * tokens * (2 * weights + 4 * self.dim * visible)
+
     def text_elements(self, tokens: int, padded_to: int) -> int:
         """How many numbers a `text_context` takes. All padding is one row, and each row has a bias."""
         rows = tokens + (tokens < padded_to)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from worldsvc.diffusion.vae import convolution, layers
 from worldsvc.diffusion.vae.config import VaeConfig
@@ -132,6 +133,20 @@ class WanVae(nn.Module):
             latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
             _, decoder_cache = finish(vae.decode(latent))
         return sum(map(Tensor.numel, encoder_cache)), sum(map(Tensor.numel, decoder_cache))
+
+    @staticmethod
+    @functools.cache
+    def frame_flops(config: VaeConfig, height: int, width: int) -> tuple[int, int]:
+        """The operations that encode and that decode one latent frame in mid-stream, for video of this size."""
+        with torch.device("meta"), torch.no_grad():
+            vae = WanVae(config).to("meta")
+            latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
+            _, decoder_cache = finish(vae.decode(latent))
+            with FlopCounterMode(display=False) as encoding:
+                finish(vae.encode(torch.empty(1, 3, FRAMES_PER_LATENT, height, width), encoder_cache))
+            with FlopCounterMode(display=False) as decoding:
+                finish(vae.decode(latent, decoder_cache))
+        return encoding.get_total_flops(), decoding.get_total_flops()
 
     @property
     def decoder_memory(self) -> int:

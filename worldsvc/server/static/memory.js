@@ -1,4 +1,4 @@
-// Live memory, from /stats.
+// Live memory and time, from /stats.
 
 import { api } from "./access.js";
 import { byId, element, sleep } from "./view.js";
@@ -8,6 +8,7 @@ const MOST_SESSIONS = 50;
 const colours = new Map();
 
 const total = (byName) => Object.values(byName).reduce((a, b) => a + b, 0);
+const percent = (share) => `${Math.round(100 * share)}%`;
 
 function formatBytes(count) {
   const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);
@@ -36,10 +37,13 @@ function breakdown(tag, title, note, parts) {
   );
 }
 
-function showDevice([name, { weights, session_state, workspace, budget, resident, reserved }]) {
+function showDevice([name, { weights, session_state, workspace, budget, resident, reserved, committed_time, wanted_time }]) {
   const process = resident ?? reserved;
-  const note = `sessions may take ${formatBytes(budget)}${process ? `; the worker holds ${formatBytes(process)}` : ""}`;
-  return breakdown("div", name, note, { weights, "session state": session_state, workspace });
+  const notes = [`sessions may take ${formatBytes(budget)}`];
+  if (process) notes.push(`the worker holds ${formatBytes(process)}`);
+  if (committed_time !== undefined) notes.push(`${percent(committed_time)} of its time is committed`);
+  if (wanted_time > committed_time) notes.push(`${percent(wanted_time)} is wanted`);
+  return breakdown("div", name, notes.join("; "), { weights, "session state": session_state, workspace });
 }
 
 function showWorker({ id, ranks, alive, draining, queued }) {
@@ -47,9 +51,11 @@ function showWorker({ id, ranks, alive, draining, queued }) {
   return element("li", "quiet", [`worker ${id}`, ...ranks.map(({ device }) => device), state].join(" · "));
 }
 
-function showSession({ id, worker, model, mode, tier, steps, items, shared_nbytes }) {
-  const note = `${model} · ${mode} · worker ${worker ?? "none"} · ${tier} · step ${steps} · ${formatBytes(total(shared_nbytes))} shared`;
-  return breakdown("li", id, note, items);
+function showSession({ id, worker, model, mode, tier, steps, items, shared_nbytes, realtime, wanted_time, late_chunks }) {
+  const notes = [model, mode, `worker ${worker ?? "none"}`, tier, `step ${steps}`, `${formatBytes(total(shared_nbytes))} shared`];
+  if (wanted_time) notes.push(realtime ? "in real time" : "not in real time");
+  if (wanted_time || late_chunks) notes.push(`${late_chunks} late chunks`);
+  return breakdown("li", id, notes.join(" · "), items);
 }
 
 export async function watchMemory() {

@@ -38,9 +38,15 @@ export class Play {
       connection.listeners.delete(session);
       connection.send("close", { session });
     });
-    connection.listeners.set(session, (message) => (message.type === "chunk" ? this.#take(message) : showProblem(message)));
+    let chunks = 0;
+    connection.listeners.set(session, (message) => {
+      if (message.type === "error") showProblem(message);
+      if (message.type !== "chunk") return;
+      connection.send("ack", { session, chunks: ++chunks }); // A browser answers pings even while the page is stuck.
+      this.#take(message);
+    });
     this.#listen(signal);
-    connection.request("stream", { session }).catch(showProblem);
+    connection.request("stream", { session, acknowledges: true }).catch(showProblem);
     this.#steer();
   }
 

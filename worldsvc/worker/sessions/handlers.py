@@ -97,7 +97,7 @@ class SessionHandlers:
         yield from self._change(request, Change(metadata=request.after, op="open", inputs=request.inputs), timing)
         return Done()
 
-    def step(self, request: requests.RunStep, timing: Timing, pending: PendingStep) -> Slices[StepOutput]:
+    def step(self, request: requests.RunStep, timing: Timing, pending: PendingStep | None = None) -> Slices[StepOutput]:
         session = yield from self._change(request, Change(metadata=request.after, op="step"), timing, pending)
         return replace(self._step_output(session, timing), device_seconds=session.report_cost(timing))
 
