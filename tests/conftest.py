@@ -89,6 +89,13 @@ def client(server):
         yield client
 
 
+@pytest.fixture
+def wire(server):
+    """A socket on which the test speaks the session protocol by hand."""
+    with server.robot("/v1/session") as connection:
+        yield connection
+
+
 @pytest.fixture(scope="session")
 def shared_worlds(tmp_path_factory):
     folder = tmp_path_factory.mktemp("worlds")

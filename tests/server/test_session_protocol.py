@@ -17,12 +17,6 @@ START = TabletopEnv().reset(seed=0)[0]
 RIGHT = {"actions": np.tile(np.float32([0.3, 0]), (4, 1))}
 
 
-@pytest.fixture
-def wire(server):
-    with server.robot("/v1/session") as connection:
-        yield connection
-
-
 def open_session(wire, **fields):
     return wire.ask({"type": "open", "inputs": {"image": START["image"]}, **fields})["session"]
 
