@@ -1,24 +1,23 @@
-"""A robot loop: observe, ask the policy for a chunk of actions, carry them out. Start `worldsvc serve` first."""
+"""A robot that never waits: it acts at every tick, while the policy thinks. Start `worldsvc serve` first."""
 
 import sys
-
-import numpy as np
+import time
 
 from worldsvc.adapters.tabletop import TabletopEnv
-from worldsvc.client import Client
+from worldsvc.client import Client, Controller
+
+HZ = 15
 
 env = TabletopEnv()
 observation, info = env.reset(seed=0)
-frames = [observation["image"]]
 done = False
 
-with Client(*sys.argv[1:2]) as client, client.open(mode="policy", prompt=observation["prompt"]) as session:
+with Client(*sys.argv[1:2]) as client, client.open(mode="policy") as session, Controller(session, hz=HZ) as robot:
     while not done:
-        chunk = session.step(image=np.stack(frames), state=observation["state"])
-        frames = []
-        for action in chunk.actions:
-            observation, _, terminated, truncated, info = env.step(action)
-            frames.append(observation["image"])
-            done = terminated or truncated
+        action = robot.act(image=observation["image"], state=observation["state"], prompt=observation["prompt"])
+        observation, _, terminated, truncated, info = env.step(action)
+        done = terminated or truncated
+        time.sleep(1 / HZ)  # A real robot's own clock does this.
 
-print(f"{observation['prompt']}: {'success' if info['success'] else 'failure'} after {chunk.index + 1} chunks")
+outcome = "success" if info["success"] else "failure"
+print(f"{observation['prompt']}: {outcome} after {robot.report.ticks} ticks, {robot.report.held} without an action")

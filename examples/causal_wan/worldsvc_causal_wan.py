@@ -73,7 +73,7 @@ class CausalWan(sdk.Model):
         state.position += CHUNK
 
         step.timing.enter("decode")
-        video, cache = yield from self.networks.vae.decode(latents, state.decoder_cache)
+        video, cache = yield from self.networks.vae.decode(latents, state.decoder_cache, on_frames=step.on_frames)
         state.decoder_cache = tuple(cache)
         return {"frames": sdk.Video(video)}
 

@@ -64,6 +64,8 @@ def test_the_14b_plan_has_the_published_sizes(released):
     assert rows["image_context"] == ["200.8", "MiB"]
     assert "687.5 MiB" in result.stdout
     assert rows["sessions that fit in 80.0 GiB"] == ["3", "0"]
+    assert rows["streams in real time"] == ["0", "0"]
+    assert 140 <= int(rows["time that one takes"][0].rstrip("%")) <= 150  # About 920 TFLOP in each 1.6 s.
 
 
 def add_lora(tensors, scale):

@@ -173,6 +173,18 @@ def test_plans_agree_with_the_published_state_sizes():
     assert round(game["session"] - game["items"]["condition_encoder_cache"], -7) == 1.77e9
 
 
+@pytest.mark.slow
+def test_the_plan_counts_the_streams_that_a_card_plays():
+    def plan(*flags):
+        arguments = "--dtype", "bfloat16", "--json", *flags
+        return json.loads(worldsvc("plan", HUB_IDS["self_forcing"], *arguments).stdout)["bfloat16"]
+
+    on_an_h100 = plan("--memory", "80GiB")
+    chunk_tflop = on_an_h100["stream_time"] * on_an_h100["tflops"] * 12 / 16
+    assert on_an_h100["streams"] == 1 and chunk_tflop == pytest.approx(58 + 140 + 40, rel=0.03)
+    assert plan("--memory", "48GiB", "--tflops", 1e6)["streams"] == 4  # Memory is the limit.
+
+
 def test_companions_are_found_in_the_authors_folder_or_by_option_with_one_fingerprint(tmp_path):
     folder = tmp_path / "release"
     inside = tmp_path / "release/wan_models/Wan2.1-T2V-1.3B"
