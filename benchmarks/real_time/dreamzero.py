@@ -13,24 +13,24 @@ from examples.replay_recording import CAMERAS, PROMPT
 from testkit.link import slow_link
 from worldsvc.client import Client, Controller, Session
 
-DELAYS = (0, 0.4, 0.8)
 _JOINTS = 7
 
 
-def _clips(recording: Path) -> dict[str, np.ndarray]:
+def _clips(recording: Path, height: int, width: int) -> dict[str, np.ndarray]:
     clips = {}
     for key, name in CAMERAS.items():
         with av.open(recording / name) as container:
-            clips[key] = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+            frames = container.decode(video=0)
+            clips[key] = np.stack([frame.to_ndarray(format="rgb24", width=width, height=height) for frame in frames])
     return clips
 
 
-def drive(session: Session, clips: dict[str, np.ndarray]) -> str:
+def drive(session: Session, clips: dict[str, np.ndarray], hz: float) -> str:
     actions = [np.zeros(_JOINTS + 1, np.float32)]
     joins = []  # The first tick of each new chunk.
     act_seconds = []
-    with Controller(session, hz=HZ, timeout=60) as robot:
-        for tick, *frames in zip(ticks(), *clips.values(), strict=False):
+    with Controller(session, hz=hz, timeout=60) as robot:
+        for tick, *frames in zip(ticks(hz), *clips.values(), strict=False):
             joints, gripper = np.split(actions[-1], [_JOINTS])
             state = {"observation/joint_position": joints, "observation/gripper_position": gripper}
             started = time.perf_counter()
@@ -51,12 +51,13 @@ def drive(session: Session, clips: dict[str, np.ndarray]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.recording is None or arguments.checkpoint is None:
-        print("DreamZero is left out: it needs --checkpoint and --recording")
+    if arguments.recording is None:
+        print("DreamZero is left out: it needs --recording")
         return
-    clips = _clips(arguments.recording)
-    print(f"DreamZero at {HZ} ticks a second")
-    with serving(arguments.checkpoint) as (url, _):
-        for delay in DELAYS:
-            with slow_link(url, delay) as address, Client(address) as client, client.open() as session:
-                print(f"  {delay:.1f} s added: {drive(session, clips)}", flush=True)
+    slowdown = arguments.slowdown
+    print(f"DreamZero at {HZ} ticks a second, on a clock that runs {slowdown:g} times as slowly as life")
+    with serving(str(arguments.checkpoint)) as (url, _):
+        for delay in arguments.delays:
+            with slow_link(url, delay * slowdown) as address, Client(address) as client, client.open() as session:
+                clips = _clips(arguments.recording, *client.models[0]["robot_metadata"]["image_resolution"])
+                print(f"  {delay:.1f} s added: {drive(session, clips, HZ / slowdown)}", flush=True)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 HZ = 15
 
 
-def ticks() -> Iterator[int]:
-    """At HZ. The clock starts when the first tick has been dealt with, because a robot waits for that one."""
+def ticks(hz: float = HZ) -> Iterator[int]:
+    """The clock starts when the first tick has been dealt with, because a robot waits for that one."""
     yield 0
     started = time.monotonic()
     for tick in itertools.count(1):
-        time.sleep(max(started + tick / HZ - time.monotonic(), 0))
+        time.sleep(max(started + tick / hz - time.monotonic(), 0))
         yield tick

@@ -62,6 +62,7 @@ def test_play_follows_the_simulator_and_stays_intact(client):
 def test_the_plan_agrees_with_stats_and_bytes_stay_flat(server, client):
     observation, _ = TabletopEnv().reset(seed=0)
     plan = json.loads(worldsvc("plan", "--prompt", observation["prompt"], "--json").stdout)["float32"]
+    assert plan["tflops"] is None and plan["streams"] == min(int(0.9 / plan["stream_time"]), plan["sessions"])
     playing = client.open("play", image=observation["image"])
     acting = client.open("policy")
     for _ in range(2):
