@@ -1,6 +1,7 @@
 """DreamZero's actions for a recorded episode, over a slow link. The robot is taken to follow them exactly."""
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 
@@ -33,10 +34,13 @@ def drive(session: Session, clips: dict[str, np.ndarray], hz: float) -> str:
         for tick, *frames in zip(ticks(hz), *clips.values(), strict=False):
             joints, gripper = np.split(actions[-1], [_JOINTS])
             state = {"observation/joint_position": joints, "observation/gripper_position": gripper}
+            old_plan = list(robot._control._episode._plan) if tick else []
             started = time.perf_counter()
             actions.append(robot.act(**dict(zip(clips, frames, strict=True)), **state, prompt=PROMPT))
             act_seconds.append(time.perf_counter() - started)
-            joins += [each.promised_until for each in robot._control._requests if each.tick == tick]
+            plan = [actions[-1], *robot._control._episode._plan]
+            if tick and len(plan) > len(old_plan):  # A new chunk has come.
+                joins.append(tick + sum(itertools.takewhile(bool, map(np.array_equal, old_plan, plan))))
     steps = np.abs(np.diff(actions, axis=0)).max(axis=1)
     is_join = np.isin(np.arange(len(steps)), joins)
     between = steps[is_join]

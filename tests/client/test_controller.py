@@ -8,20 +8,20 @@ import numpy as np
 import pytest
 
 from testkit import dreamzero
-from tests.support.tick_link import TickLink
+from tests.support.tick_link import HZ, TickLink
 from worldsvc.adapters.tabletop import TabletopEnv, world
 from worldsvc.client import AsyncClient, AsyncController, Client, Controller, ServiceError
+from worldsvc.client.control.delay import Delay
 
-HZ = 0.5  # Only the link decides when answers come. At this rate any real step lasts one tick.
 START = TabletopEnv().reset(seed=0)[0]
 SETTLED = 24  # The ticks in which a controller learns the link's delay. Its first answer came with none.
 
 
 @contextlib.contextmanager
-def driving(server, delay, model="tabletop", mode="policy", timeout=60):
+def driving(server, delay, model="tabletop", patience_in_ticks=1000, **options):
     with TickLink(server.url, delay) as link, Client(link.url) as client:
-        session = client.open(mode, model=model)
-        with Controller(session, hz=HZ, timeout=timeout) as robot:
+        session = client.open("policy", model=model)
+        with Controller(session, hz=HZ, timeout=patience_in_ticks / HZ, **options) as robot:
             yield link, session, robot
 
 
@@ -101,22 +101,22 @@ def test_dreamzero_gets_the_frames_that_it_was_trained_on_and_holds_what_is_prom
 
 @pytest.mark.parametrize(("model", "inputs"), [("tabletop", START), ("checkpoint", droid_inputs(0))])
 def test_without_answers_a_velocity_is_zero_and_a_position_stays_until_the_timeout(server, model, inputs):
-    with driving(server, delay=1000, model=model) as (link, _, robot):
+    with driving(server, delay=1000, model=model, patience_in_ticks=4) as (link, _, robot):
         planned = [link.act(robot, **inputs)]
         while not robot.report.held:
             planned.append(link.act(robot, **inputs))
         *_, last, safe = planned
         assert last.any() and np.array_equal(safe, np.zeros(2) if model == "tabletop" else last)
         assert np.array_equal(link.act(robot, **inputs), safe) and robot.report.held == 2
-        robot._control._timeout = 1e-6
-        with pytest.raises(TimeoutError, match="no action has been ready"):
-            robot.act(**inputs)
+        with pytest.raises(TimeoutError, match="no action has been ready for 40 s: the server does not answer"):
+            for _ in range(4):
+                link.tick_alone(robot, **inputs)
 
 
 def test_a_lost_socket_is_mended_and_no_step_runs_twice(server):
     with driving(server, delay=5) as (link, session, robot):
         held = settle(link, robot, **START)
-        while not robot._control._requests:
+        while not robot._control._episode.requests:
             link.act(robot, **START)
         link.cut()
         assert settle(link, robot, **START) == held
@@ -124,20 +124,50 @@ def test_a_lost_socket_is_mended_and_no_step_runs_twice(server):
         assert server.session(session.id)["steps"] == len({step["control"]["tick"] for step in link.steps})
 
 
-def test_a_refused_observation_is_raised_and_the_robot_goes_on(server):
+def test_an_outage_is_not_taken_for_the_usual_delay(server):
     with driving(server, delay=2) as (link, _, robot):
         settle(link, robot, **START)
-        with pytest.raises(ServiceError, match="state"):
-            settle(link, robot, **START | {"state": [np.nan, 0]})
+        link.delay = 1000
+        for _ in range(60):
+            link.act(robot, **START)
+        link.delay = 2
         held = settle(link, robot, **START)
-        assert settle(link, robot, **START) == held
+        assert settle(link, robot, **START) == held and robot.report.delay <= 3
+    assert max(step["control"]["horizon"] for step in link.steps) <= 24
+
+
+def test_a_server_that_cannot_keep_up_is_not_asked_to_imagine_ever_further():
+    delay = Delay(guess=2)
+    delay.note(2, in_server=2)
+    for _ in range(30):
+        horizon = delay.horizon(delay.shortest_interval, chunk_rows=4)
+        delay.note(horizon, in_server=horizon)  # It imagines no faster than the robot moves.
+    assert horizon <= 40
+
+
+def test_a_slow_model_on_a_short_link_is_left_time_between_its_steps():
+    delay = Delay(guess=2)
+    for _ in range(4):
+        delay.note(9, in_server=9)
+    assert delay.longest_interval(rows=24) == 13
+
+
+@pytest.mark.parametrize(("name", "value"), [("state", [np.nan, 0]), ("prompt", "x" * 20_000)], ids=["state", "prompt"])
+def test_a_refused_observation_is_raised_and_the_robot_goes_on(server, name, value):
+    inputs = {"image": START["image"], "state": START["state"]}
+    with driving(server, delay=2) as (link, _, robot):
+        settle(link, robot, **START)
+        with pytest.raises(ServiceError, match=name):
+            settle(link, robot, **inputs | {name: value})
+        held = settle(link, robot, **inputs)
+        assert settle(link, robot, **inputs) == held
 
 
 def test_after_a_reset_it_starts_again_from_one_frame(server):
     with driving(server, delay=1) as (link, session, robot):
         first = link.act(robot, **START)
         settle(link, robot, **START)
-        while robot._control._requests:
+        while robot._control._episode.requests:
             link.act(robot, **START)
         session.reset()
         assert np.array_equal(link.act(robot, **START), first)
@@ -145,11 +175,16 @@ def test_after_a_reset_it_starts_again_from_one_frame(server):
 
 
 def test_an_adapter_that_knows_nothing_of_controllers_is_driven_but_gets_no_guessed_safe_action(server):
-    with driving(server, delay=1, model="puppet") as (link, _, robot):
+    with pytest.warns(UserWarning, match="action_kind"), driving(server, delay=1, model="puppet") as (link, _, robot):
         assert [link.act(robot).item() for _ in range(5)] == [1, 1, 2, 3, 4]
         link.delay = 1000
         with pytest.raises(TimeoutError, match="action_kind"):
             settle(link, robot)
+
+
+def test_the_robot_may_say_which_kind_its_actions_are(server):
+    with driving(server, delay=1000, model="puppet", action_kind="position") as (link, _, robot):
+        assert [link.act(robot).item() for _ in range(5)] == [1] * 5 and robot.report.held == 3
 
 
 def test_what_cannot_be_controlled_is_refused_at_once(client):

@@ -59,7 +59,16 @@ def assert_equals_its_pipeline(server, folder, model, **request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("modes", ["guidance", "ulysses", "ring", "tensor", "fsdp", "guidance+ulysses"])
+@pytest.mark.parametrize(
+    "modes",
+    [
+        "guidance",
+        "ulysses",
+        "ring",
+        "tensor",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("fsdp", "guidance+ulysses")),
+    ],
+)
 def test_each_mode_of_our_core_gives_the_same_results(modes, folder, alone):
     stock = (
         {"flux": {}, "z-image": {"negative_prompt": "a very long and blurry text " * 3}}

@@ -1,5 +1,7 @@
 """Promising streams their rate. One of the metronome takes 47% of a worker, so one fits and two do not."""
 
+import socket
+
 import pytest
 
 from tests.support.servers import PLUGIN, PUPPET, Server, hold, until, worldsvc
@@ -38,6 +40,21 @@ def test_the_stream_that_fits_is_promised_and_the_next_is_told_or_refused(server
     assert server.stats()["devices"]["cpu"]["committed_time"] == 0
 
 
+def test_a_promise_outlasts_a_lost_socket_and_not_a_closed_one(server):
+    def committed():
+        return server.stats()["devices"]["cpu"]["committed_time"]
+
+    with Client(server.url) as client:
+        session_id = client.open().id
+    for is_lost in (False, True):
+        with server.robot("/v1/session") as wire:
+            assert wire.ask({"type": "stream", "session": session_id})["realtime"]
+            if is_lost:
+                wire.socket.socket.shutdown(socket.SHUT_RDWR)
+        until(lambda: not server.session(session_id)["streaming"])
+        assert bool(committed()) == is_lost
+
+
 def test_a_rate_beyond_the_device_is_served_late_and_counted(server, client):
     session = client.open()
     with pytest.raises(ServiceError, match="cannot be promised"):
@@ -74,3 +91,20 @@ def test_sessions_and_streams_go_to_the_worker_with_time_to_spare():
         second.step()
         assert next(second.stream(require_realtime=True)).index == 1
         assert server.session(second.id)["worker"] != busy
+
+
+@pytest.mark.slow
+def test_a_stream_that_lost_its_promise_by_a_move_goes_back_when_there_is_time_again():
+    with Server(METRONOME, "--workers", 2) as server, Client(server.url) as client:
+        until(lambda: sum(worker["alive"] for worker in server.stats()["workers"]) == 2)
+        mover, settled = (client.open() for _ in range(2))
+        for session in (mover, settled):
+            session.stream(require_realtime=True)
+        home = server.session(mover.id)["worker"]
+        server.http.post(f"/v1/workers/{home}/drain").raise_for_status()
+        steps = server.session(mover.id)["steps"]
+        until(lambda: server.session(mover.id)["steps"] > steps + 1)
+        assert [server.session(each.id)["realtime"] for each in (mover, settled)] == [False, True]
+        server.http.post(f"/v1/workers/{home}/resume").raise_for_status()
+        until(lambda: server.session(mover.id)["realtime"])
+        assert server.session(mover.id)["worker"] == home

@@ -25,13 +25,15 @@ def test_a_dead_workers_bytes_on_disk_are_still_counted(tmp_path, was_asked_befo
             process.kill()
         until(lambda: "starting another" in server.log)
         stale = server.stats()
+        in_the_folder = sum(file.stat().st_size for file in (tmp_path / "state").rglob("*") if file.is_file())
         assert "worldsvc_stale 1.0" in server.http.get("/metrics").text
         if was_asked_before:
             assert "worker 0 is loading or does not answer" in worldsvc("stats", "--url", server.url).stdout
         (tmp_path / "away").rename(model)
         after = until(lambda: not (stats := server.stats())["stale"] and stats)
     assert stale["stale"] and stale["workers"][0]["stale"] and not after["workers"][0]["stale"]
-    assert stale["disk"]["session_state"] == after["disk"]["session_state"] > 0
+    # The replacement clears away a snapshot that the kill has cut short.
+    assert in_the_folder >= stale["disk"]["session_state"] >= after["disk"]["session_state"] > 0
     assert stale["disk"]["budget"] > 0 and stale["total_nbytes"] == 0
     if was_asked_before:
         assert [each["disk_nbytes"] for each in stale["sessions"]] == [

@@ -73,6 +73,37 @@ def test_if_all_grow_a_little_the_newest_promise_goes(budget, clock):
     assert list(map(budget.is_promised, sessions)) == [True, True, False]
 
 
+def test_a_costly_step_that_recurs_is_counted(budget, clock):
+    (session,) = streams(budget, clock, Replica(), 1)
+    note_steps(budget, session, *[*[0.6] * 7, 6] * 3, *[0.6] * 7)
+    assert not budget.is_promised(session)
+
+
+def test_a_session_that_moves_takes_no_promise_from_those_that_were_there(budget, clock):
+    (mover,) = streams(budget, clock, Replica(), 1)
+    settled = streams(budget, clock, Replica(), 3)
+    mover.replica = settled[0].replica
+    note_steps(budget, mover, 0.3)
+    assert all(map(budget.is_promised, settled)) and not budget.is_promised(mover)
+
+
+def test_time_is_set_aside_for_a_session_that_is_on_its_way(budget):
+    target = Replica()
+    with budget.set_aside(Session(Replica()), target, fps=20):
+        assert budget.spare(target) == pytest.approx(0.3)
+    assert budget.spare(target) == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(("away", "fps", "is_kept"), [(1, 9, True), (6, 9, False), (1, 10, False)])
+def test_a_promise_waits_a_little_for_the_same_stream(budget, clock, away, fps, is_kept):
+    (session,) = streams(budget, clock, Replica(), 1)
+    budget.suspend(session)
+    clock.now += away
+    assert budget.resume(session, fps) == is_kept
+    clock.now += 60
+    assert budget.is_promised(session) == is_kept
+
+
 def test_a_young_session_counts_at_what_it_will_cost(budget):
     young = Session(Replica(), steps=2)
     budget.claim_for_stream(young, fps=10)
@@ -83,7 +114,7 @@ def test_a_young_session_counts_at_what_it_will_cost(budget):
 def test_a_robots_load_is_measured_and_lapses_when_it_stops(budget, clock):
     robot = Session(Replica())
     for clock.now in (0, 0.5, 1):
-        budget.claim_for_robot(robot)
+        budget.claim_for_robot(robot, clock.now)
     assert budget.is_promised(robot) and budget.load(robot) == pytest.approx(0.6)
     clock.now += 4
     assert budget.committed(robot.replica) == 0
@@ -94,7 +125,7 @@ def test_a_step_begins_as_late_as_keeps_the_picture_moving(clock):
     starts = []
     for _ in range(3):
         clock.now = pace.begins_at + 0.3
-        pace.note_chunk(10, 0.3, is_promised=True)
+        pace.note_chunk(10, 0.3, 0, is_promised=True)
         starts.append(pace.begins_at)
     assert starts == pytest.approx([1, 2, 3])
 
@@ -103,5 +134,19 @@ def test_a_step_begins_as_late_as_keeps_the_picture_moving(clock):
 def test_only_a_promised_stream_makes_up_for_a_long_wait(clock, is_promised, catches_up):
     pace = pacing.Pace(fps=100, chunk_seconds=0.1)
     for clock.now in (0.05, 0.9):
-        pace.note_chunk(10, 0.05, is_promised)
+        pace.note_chunk(10, 0.05, 0, is_promised)
     assert (pace.begins_at < clock.now) == catches_up
+
+
+@pytest.mark.parametrize(("queue_seconds", "chunks_owed"), [(3, 28), (0, 0)])
+def test_a_promised_stream_makes_up_for_any_wait_for_the_device_but_not_for_an_outage(
+    clock, queue_seconds, chunks_owed
+):
+    pace = pacing.Pace(fps=100, chunk_seconds=0.1)
+    pace.note_chunk(10, 0, 0, is_promised=True)
+    clock.now = 2.95
+    pace.note_chunk(10, 0, queue_seconds, is_promised=True)
+    for _ in range(chunks_owed):
+        assert pace.begins_at < clock.now
+        pace.note_chunk(10, 0, 0, is_promised=True)
+    assert pace.begins_at > clock.now

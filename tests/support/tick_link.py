@@ -4,13 +4,18 @@ import contextlib
 import threading
 from collections import deque
 from concurrent import futures
+from types import SimpleNamespace
 
+import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from tests.support.servers import PATIENCE_S, until
+from worldsvc.client.control import episode, loop
 from worldsvc.protocol.codec import unpack
+
+HZ = 0.1  # On the clock that the controller is given. At this rate any real step lasts one tick.
 
 
 class TickLink:
@@ -22,27 +27,40 @@ class TickLink:
         self.chunks = []  # and the chunks that answered them.
         self.connections = 0
         self._upstream = f"{url}/v1/session"
+        self._ticks = 0
         self._held = deque()
         self._is_holding = False
         self._server = serve(self._relay, "127.0.0.1", 0, compression=None, max_size=None)
         self.url = f"ws://127.0.0.1:{self._server.socket.getsockname()[1]}"
 
     def __enter__(self):
+        clock = SimpleNamespace(monotonic=lambda: self._ticks / HZ)
+        self._patches = pytest.MonkeyPatch()
+        for module in (episode, loop):
+            self._patches.setattr(module, "time", clock)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
         return self
 
     def __exit__(self, *error):
         self._server.shutdown()
+        self._patches.undo()
 
     def act(self, robot, **inputs):
         """One tick. On return, the answers that are due at the next have reached the controller."""
         self._is_holding = robot._control.has_started
+        self._ticks += 1
         try:
             return robot.act(**inputs)
         finally:
-            for request in list(robot._control._requests):
-                self._deliver(request, is_due=robot.report.ticks - request.tick >= self.delay)
+            running = robot._control._episode
+            for request in list(running.requests):
+                self._deliver(request, is_due=running.now + 1 - request.tick >= self.delay)
             self._is_holding = False
+
+    def tick_alone(self, robot, **inputs):
+        """One tick, which waits for nothing."""
+        self._ticks += 1
+        return robot.act(**inputs)
 
     def cut(self):
         """The answers that it holds are lost."""

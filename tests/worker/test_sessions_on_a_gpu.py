@@ -72,7 +72,7 @@ def test_moves_a_fork_and_a_killed_worker_change_no_number(family, tmp_path):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_droid_recording_gives_the_authors_actions(reference_data):
     pytest.importorskip("av")
     droid = reference_data / "models/dreamzero/droid"

@@ -111,7 +111,8 @@ def _plan_time(
     adapter: Adapter, dtype: torch.dtype, device: _Device, settings: Settings, tflops: float | None
 ) -> plan_time.TimePlan:
     at_hand = device.at_hand
-    if settings.models == ["tabletop"] and at_hand and dtype == devices.choose_dtype(settings.dtype, at_hand):
+    is_small = adapter.built_in is not None and adapter.flops_per_second() is None
+    if is_small and at_hand and dtype == devices.choose_dtype(settings.dtype, at_hand):
         return plan_time.measure(adapter, dtype, at_hand)
     return plan_time.estimate(adapter, dtype, device.is_gpu, tflops)
 

@@ -17,7 +17,7 @@ MAX_MARKS = 64
 REMEMBERED_REQUESTS = 32  # Of each session's resets, rewinds, marks and prompts. Steps have their numbers instead.
 
 
-async def step(engine: Engine, session: Session, asked: Step, is_controlled: bool) -> Result:
+async def step(engine: Engine, session: Session, asked: Step) -> Result:
     """`asked.input` is the step's number. With the number and the token of the last step, its result is given again."""
     async with session.turn:
         check_lockstep(session)
@@ -26,8 +26,8 @@ async def step(engine: Engine, session: Session, asked: Step, is_controlled: boo
             return await recall(engine, session)
         if asked.input != metadata.steps:
             raise ServiceError(Code.OUT_OF_ORDER, f"the next step is {metadata.steps}; got {asked.input}", "step")
-        if is_controlled:
-            engine.time_budget.claim_for_robot(session)
+        if asked.robot_asked_at is not None:
+            engine.time_budget.claim_for_robot(session, asked.robot_asked_at)
         return await advance(engine, session, asked)
 
 

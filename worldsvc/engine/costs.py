@@ -8,18 +8,26 @@ from worldsvc.engine.session import Session
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.ipc.messages import StepCost
 
-_REMEMBERED_STEPS = 8
+_REMEMBERED_STEPS = 32
+_NEWEST_STEPS = 8
 
 
 class _RecentSteps:
+    """The newest show a rise soon. The longer span shows a costly step that recurs, such as a window's first."""
+
     def __init__(self) -> None:
         self._seconds: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
-        self.mean: float | None = None  # Without the slowest step, which may have been a mishap.
+        self.mean: float | None = None
 
     def add(self, seconds: float) -> None:
         self._seconds.append(seconds)
-        if len(self._seconds) > 1:
-            self.mean = statistics.fmean(sorted(self._seconds)[:-1])
+        steps = list(self._seconds)
+        if len(steps) > 1:
+            self.mean = max(_mean_without_a_mishap(steps), _mean_without_a_mishap(steps[-_NEWEST_STEPS:]))
+
+
+def _mean_without_a_mishap(seconds: list[float]) -> float:
+    return statistics.fmean(sorted(seconds)[:-1])
 
 
 class StepCosts:

@@ -168,7 +168,7 @@ class Engine:
         session.users.discard(user)
         if not session.users and not session.ended:
             session.unused_since = time.monotonic()
-            self.time_budget.release(session)
+            self.time_budget.release_robot(session)
             if worker := session.worker:
                 worker.tell(Disconnect(session.key))
 

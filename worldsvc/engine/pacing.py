@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 _REMEMBERED_STEPS = 5
-_PROMISED_CATCH_UP_S = 1  # A promised stream makes up for so much lateness, such as one long slice of a job.
+_PROMISED_CATCH_UP_S = 1  # A promised stream makes up for so much lateness, and for its waits for the device.
 
 
 class Pace:
@@ -26,13 +26,16 @@ class Pace:
         """After a pause."""
         self.begins_at = time.monotonic()
         self._played_until: float | None = None
+        self._kept_waiting = 0.0  # Its longest wait for the device since it was last on time.
 
-    def note_chunk(self, frames: int, step_seconds: float, is_promised: bool) -> None:
+    def note_chunk(self, frames: int, step_seconds: float, queue_seconds: float, is_promised: bool) -> None:
         """It has just been made. If it is too late to be made up for, the schedule starts from now, with no burst."""
         now = time.monotonic()
         self._chunk_seconds = frames / self._fps
         self._step_seconds.append(step_seconds)
-        catch_up = max(self._chunk_seconds, _PROMISED_CATCH_UP_S if is_promised else 0)
+        is_late = self._played_until is not None and now > self._played_until
+        self._kept_waiting = max(self._kept_waiting, queue_seconds) if is_late else 0
+        catch_up = max(self._chunk_seconds, _PROMISED_CATCH_UP_S + self._kept_waiting if is_promised else 0)
         if self._played_until is None or now - self._played_until > catch_up:
             self._played_until = now
         self._played_until += self._chunk_seconds

@@ -42,7 +42,8 @@ class Placement:
             return
         async with session.turn:
             if not session.ended and (target := self._with_time_for(session, fps)):
-                with contextlib.suppress(ServiceError):  # It streams where it is, on the time that is left.
+                # If the move fails, it streams where it is, on the time that is left.
+                with contextlib.suppress(ServiceError), self._time_budget.set_aside(session, target, fps):
                     await self._move(session, target)
 
     async def drain(self, replica: Replica) -> int:

@@ -23,13 +23,11 @@ class Step:
     repeatable: bool = False
     deadline: float | None = None  # On the monotonic clock.
     plan: ActionPlan | None = None
+    robot_asked_at: float | None = None  # For a controller's step.
+    is_streamed: bool = False
     input_arrived_at: float | None = None  # In a stream, if this is the first step to use the input.
     on_replaced: Callable[[StreamInput], None] | None = None  # In a stream: the worker has taken newer controls.
     has_begun: bool = False  # The worker has been heard from, so it has chosen its inputs.
-
-    @property
-    def is_streamed(self) -> bool:
-        return self.on_replaced is not None
 
 
 async def advance(engine: Engine, session: Session, step: Step) -> Result:

@@ -18,6 +18,8 @@ from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_i
 
 log = logging.getLogger(__name__)
 
+_LOOKS_FOR_TIME_EVERY_S = 5
+
 
 async def start_stream(
     engine: Engine, session: Session, fps: float | None, token: str | None, require_realtime: bool
@@ -32,13 +34,10 @@ async def start_stream(
         raise ServiceError(Code.OVER_CAPACITY, "a stream that runs as fast as it can cannot be promised its rate")
 
     old = session.stream
-    keeps_claim = False
     if isinstance(old, Stream) and token is not None and token == old.token:
-        # Its client is back, before its old socket has been found dead.
-        keeps_claim = fps == old.fps
-        await old.stop(is_handed_over=keeps_claim)
+        await old.hand_over()  # Its client is back, before its old socket has been found dead.
     _check_not_streaming(session)
-    if not keeps_claim:
+    if not engine.time_budget.resume(session, fps):
         await _claim_time(engine, session, fps, require_realtime)
     return Stream(engine, session, fps, token)
 
@@ -79,6 +78,8 @@ class Stream:
         self._woken = asyncio.Event()  # By an input, or by a stop.
         self._stopping = asyncio.Event()
         self._is_handed_over = False
+        self._keeps_time = False
+        self._looked_at = time.monotonic()
         self.fps = fps
         self.token = token
         session.stream = self
@@ -100,11 +101,16 @@ class Stream:
         pushed = self._pushed
         await self._progress.until(lambda: self._used >= pushed)
 
-    async def stop(self, is_handed_over: bool = False) -> None:
-        """The step in progress is finished first. A stream that is handed over keeps its promise, and tells nobody."""
-        self._is_handed_over |= is_handed_over
+    async def stop(self, keeps_time: bool = False) -> None:
+        """The step in progress is finished first. With `keeps_time`, its promise waits a little for its client."""
+        self._keeps_time |= keeps_time
         self._ask_to_stop()
         await asyncio.shield(self._task)
+
+    async def hand_over(self) -> None:
+        """Stop for a stream that takes its place at once. Watchers are not told."""
+        self._is_handed_over = True
+        await self.stop(keeps_time=True)
 
     def _ask_to_stop(self) -> None:
         self._stopping.set()
@@ -123,6 +129,7 @@ class Stream:
                     await self._wait_for_an_input()
                 else:
                     await self._wait_for_the_next_chunks_time(result)
+                    await self._look_for_time()
         finally:
             self._end()
 
@@ -135,18 +142,31 @@ class Stream:
         if self._pace is None:
             return
         frames = len(result.outputs["frames"]) if "frames" in result.outputs else 1
-        self._pace.note_chunk(frames, result.timing["total_ms"] / 1000, result.realtime)
+        timing = result.timing
+        self._pace.note_chunk(frames, timing["total_ms"] / 1000, timing.get("queue_ms", 0) / 1000, result.realtime)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._pace.begins_at - time.monotonic()):
                 await self._stopping.wait()
+
+    async def _look_for_time(self) -> None:
+        """Without a promise, it moves to a worker that has come to have time for it."""
+        engine = self._engine
+        is_due = time.monotonic() - self._looked_at > _LOOKS_FOR_TIME_EVERY_S
+        if is_due and self.fps and not engine.time_budget.is_promised(self._session) and not self._stopping.is_set():
+            await engine.placement.find_time_for(self._session, self.fps)
+            engine.time_budget.review(self._session)
+            self._looked_at = time.monotonic()
 
     def _end(self) -> None:
         session = self._session
         session.stream = None
         session.listeners.discard(self._notice_end)
         self._mark_used(self._pushed)
-        if not self._is_handed_over and not session.ended:
+        if self._keeps_time:
+            self._engine.time_budget.suspend(session)
+        else:
             self._engine.time_budget.release(session)
+        if not self._is_handed_over and not session.ended:
             session.announce(StreamStopped())
 
     def _mark_used(self, count: int) -> None:
@@ -175,6 +195,7 @@ class Stream:
             taken.values,
             taken.values.get("prompt"),
             input=taken.number,
+            is_streamed=True,
             deadline=None if self._pace is None else self._pace.deadline,
             input_arrived_at=taken.arrived_at,
             on_replaced=partial(self._inputs.note_replaced, taken),

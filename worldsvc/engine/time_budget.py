@@ -3,10 +3,12 @@
 A load is a share of the device's time. A stream that needs 0.3 s for each chunk of 0.5 s has a load of 0.6.
 """
 
+import contextlib
 import logging
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from worldsvc.engine.costs import StepCosts
@@ -19,6 +21,7 @@ MOST_PROMISED = 0.9
 _MOST_KEPT = 0.95  # Beyond this, a promise is withdrawn. So all other work is left some time.
 _OUTGROWN = 1.5  # Times the load that was promised.
 _WITHDRAWN_FOR_S = 5
+_KEPT_FOR_A_LOST_SOCKET_S = 5
 _LARGEST_LOAD = 1000.0
 _ROBOT_ARRIVALS = 9
 _ROBOT_SILENCE_S = 3  # After this, or after three of its intervals, a robot is taken to have stopped.
@@ -31,8 +34,10 @@ class _Claim:
     fps: float | None
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_ROBOT_ARRIVALS))
     load: float = 0
-    promised_load: float | None = None  # While it is promised.
+    promised_load: float = 0
     promised_at: float = 0
+    promised_by: Replica | None = None  # While it is promised. A promise does not move with its session.
+    suspended_at: float = math.inf  # When its stream lost its socket.
     withdrawn_at: float = -math.inf
 
     @property
@@ -43,45 +48,72 @@ class _Claim:
     @property
     def has_lapsed(self) -> bool:
         if self.fps is not None:
-            return False
+            return time.monotonic() - self.suspended_at > _KEPT_FOR_A_LOST_SOCKET_S
         return time.monotonic() - self.arrivals[-1] > max(_ROBOT_SILENCE_S, 3 * (self.interval or 0))
 
-    def promise(self) -> None:
+    def promise(self, replica: Replica) -> None:
         self.promised_load = self.load
         self.promised_at = time.monotonic()
+        self.promised_by = replica
 
 
 class TimeBudget:
     def __init__(self) -> None:
         self.costs = StepCosts()
         self._claims: dict[Session, _Claim] = {}
+        self._incoming: dict[Session, tuple[Replica, float]] = {}  # Sessions that are moving, with their loads.
 
     # Claims.
 
     def claim_for_stream(self, session: Session, fps: float) -> None:
         self._claims[session] = _Claim(fps)
-        self._review(session)
+        self.review(session)
 
-    def claim_for_robot(self, session: Session) -> None:
-        """Call it as each of a controller's steps arrives."""
+    def claim_for_robot(self, session: Session, arrived_at: float) -> None:
+        """Call it for each of a controller's steps."""
         claim = self._claims.get(session)
-        if claim is None or claim.has_lapsed:
+        if claim is None or claim.has_lapsed or claim.fps is not None:
             claim = self._claims[session] = _Claim(fps=None)
-        claim.arrivals.append(time.monotonic())
-        self._review(session)
+        claim.arrivals.append(arrived_at)
+        self.review(session)
 
     def release(self, session: Session) -> None:
         self._claims.pop(session, None)
 
+    def release_robot(self, session: Session) -> None:
+        if session in self._claims and self._claims[session].fps is None:
+            self.release(session)
+
+    def suspend(self, session: Session) -> None:
+        """Its stream has ended, and its client is likely to start it again."""
+        if session in self._claims:
+            self._claims[session].suspended_at = time.monotonic()
+
+    def resume(self, session: Session, fps: float) -> bool:
+        """Whether it still has a promise for this rate."""
+        if not self.is_promised(session) or self._claims[session].fps != fps:
+            return False
+        self._claims[session].suspended_at = math.inf
+        return True
+
+    @contextlib.contextmanager
+    def set_aside(self, session: Session, replica: Replica, fps: float) -> Iterator[None]:
+        """While the session moves there. That takes long, and others would follow it for the same time."""
+        self._incoming[session] = replica, self.stream_load(session, replica, fps)
+        try:
+            yield
+        finally:
+            del self._incoming[session]
+
     def note_step(self, session: Session, seconds: float, frames: int) -> None:
         self.costs.note(session, seconds, frames)
-        self._review(session)
+        self.review(session)
 
     # Questions.
 
     def is_promised(self, session: Session) -> bool:
         claim = self._claims.get(session)
-        return claim is not None and claim.promised_load is not None and not claim.has_lapsed
+        return claim is not None and _is_promised(session, claim) and not claim.has_lapsed
 
     def load(self, session: Session) -> float:
         claim = self._claims.get(session)
@@ -95,7 +127,8 @@ class TimeBudget:
         return sum(claim.load for claim in self._claims_on(replica).values())
 
     def spare(self, replica: Replica | None) -> float:
-        return max(MOST_PROMISED - self.committed(replica), 0)
+        incoming = sum(load for target, load in self._incoming.values() if target is replica)
+        return max(MOST_PROMISED - self.committed(replica) - incoming, 0)
 
     def chunk_seconds(self, session: Session, fps: float) -> float:
         return self.costs.frames(session) / fps
@@ -105,26 +138,32 @@ class TimeBudget:
 
     # Promising and withdrawing.
 
-    def _review(self, session: Session) -> None:
+    def review(self, session: Session) -> None:
         """Bring its load up to date, and with that the promises on its worker."""
         claim = self._claims.get(session)
         replica = session.replica
-        if claim is None or replica is None:
+        if claim is None or replica is None or (load := self._present_load(session, claim, replica)) is None:
             return
-        if claim.fps is not None:
-            claim.load = self.stream_load(session, replica, claim.fps)
-        elif claim.interval:
-            claim.load = min(self.costs.of_session(session, replica) / claim.interval, _LARGEST_LOAD)
-        else:
-            return
+        claim.load = load
         while self.committed(replica) > _MOST_KEPT:
             self._withdraw_one(replica)
-        may_be_promised = claim.promised_load is None and time.monotonic() - claim.withdrawn_at > _WITHDRAWN_FOR_S
-        if may_be_promised and claim.load <= self.spare(replica):
-            for other in self._promised_on(replica).values():  # The newcomer was let in beside these loads.
-                other.promised_load = other.load
-            claim.promise()
-            log.debug("session %r is promised %.0f%% of worker %d", session.id, 100 * claim.load, replica.number)
+        is_waiting = not _is_promised(session, claim) and time.monotonic() - claim.withdrawn_at > _WITHDRAWN_FOR_S
+        if is_waiting and load <= self.spare(replica):
+            self._admit(session, claim, replica)
+
+    def _present_load(self, session: Session, claim: _Claim, replica: Replica) -> float | None:
+        """None for a robot that has asked only once."""
+        if claim.fps is not None:
+            return self.stream_load(session, replica, claim.fps)
+        if not claim.interval:
+            return None
+        return min(self.costs.of_session(session, replica) / claim.interval, _LARGEST_LOAD)
+
+    def _admit(self, session: Session, claim: _Claim, replica: Replica) -> None:
+        for other in self._promised_on(replica).values():  # The newcomer is let in beside these loads.
+            other.promised_load = other.load
+        claim.promise(replica)
+        log.debug("session %r is promised %.0f%% of worker %d", session.id, 100 * claim.load, replica.number)
 
     def _withdraw_one(self, replica: Replica) -> None:
         """The newest promise goes, unless an older session has come to need far more than it was promised."""
@@ -132,11 +171,11 @@ class TimeBudget:
 
         def blame(session: Session) -> tuple[bool, float]:
             claim = promised[session]
-            return claim.load > _OUTGROWN * (claim.promised_load or 0), claim.promised_at
+            return claim.load > _OUTGROWN * claim.promised_load, claim.promised_at
 
         session = max(promised, key=blame)
         claim = promised[session]
-        claim.promised_load = None
+        claim.promised_by = None
         claim.withdrawn_at = time.monotonic()
         log.warning("session %r no longer runs in real time: %s", session.id, self.shortage(session))
 
@@ -146,9 +185,13 @@ class TimeBudget:
 
     def _promised_on(self, replica: Replica | None) -> dict[Session, _Claim]:
         claims = self._claims_on(replica)
-        return {session: claim for session, claim in claims.items() if claim.promised_load is not None}
+        return {session: claim for session, claim in claims.items() if _is_promised(session, claim)}
 
     def _claims_on(self, replica: Replica | None) -> dict[Session, _Claim]:
         for session in [session for session, claim in self._claims.items() if claim.has_lapsed]:
             self.release(session)
         return {session: claim for session, claim in self._claims.items() if session.replica is replica}
+
+
+def _is_promised(session: Session, claim: _Claim) -> bool:
+    return claim.promised_by is not None and claim.promised_by is session.replica

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-ActionKind: TypeAlias = Literal["position", "velocity"]
+_Kind: TypeAlias = Literal["position", "velocity"]
+ActionKinds: TypeAlias = _Kind | tuple[_Kind, ...]  # For all columns, or for each.
 
 MAX_HORIZON = 256  # The most ticks that a step may promise, or ask to have planned.
 
@@ -14,7 +15,7 @@ MAX_HORIZON = 256  # The most ticks that a step may promise, or ask to have plan
 class Policy(BaseModel, frozen=True):
     """A robot carries out one row of `actions` at each tick."""
 
-    action_kind: ActionKind | tuple[ActionKind, ...] | None = None  # For all columns, or for each.
+    action_kind: ActionKinds | None = None
 
     # The camera frames that a step takes: those of so many ticks ago, oldest first,
     frame_ages: tuple[NonNegativeInt, ...] = ()

@@ -1,22 +1,28 @@
 """The controller in its two forms, sync and asyncio."""
 
+import asyncio
 from typing import Any, Self
 
 from worldsvc.client.asynchronous import AsyncSession
 from worldsvc.client.blocking import Session
-from worldsvc.client.control.loop import Action, ControlLoop, Report
+from worldsvc.client.control.episode import Action
+from worldsvc.client.control.loop import ControlLoop, Report
+from worldsvc.protocol.policy import ActionKinds
 
 
 class Controller:
     """Gives a robot an action at every tick, and asks the model for the next ones in the background.
 
     `hz` is the number of ticks a second. If no action is ready, the robot gets one that keeps it still. After `timeout`
-    seconds of that, `act` raises `TimeoutError`.
+    seconds of that, `act` raises `TimeoutError`. `action_kind` is for a model that does not say whether its actions
+    are a `position` or a `velocity`.
     """
 
-    def __init__(self, session: Session, hz: float, *, timeout: float = 10) -> None:
+    def __init__(
+        self, session: Session, hz: float, *, timeout: float = 10, action_kind: ActionKinds | None = None
+    ) -> None:
         self._event_loop = session._loop
-        self._control = ControlLoop(session._session, hz, timeout)
+        self._control = ControlLoop(session._session, hz, timeout, action_kind)
 
     @property
     def report(self) -> Report:
@@ -47,17 +53,21 @@ class Controller:
 class AsyncController:
     """`Controller` for an `AsyncSession`. Its requests go out while the caller awaits its next tick."""
 
-    def __init__(self, session: AsyncSession, hz: float, *, timeout: float = 10) -> None:
-        self._control = ControlLoop(session, hz, timeout)
+    def __init__(
+        self, session: AsyncSession, hz: float, *, timeout: float = 10, action_kind: ActionKinds | None = None
+    ) -> None:
+        self._control = ControlLoop(session, hz, timeout, action_kind)
 
     @property
     def report(self) -> Report:
         return self._control.report
 
     async def act(self, *, prompt: str | None = None, **inputs: Any) -> Action:
-        if self._control.has_started:
-            return self._control.tick(inputs, prompt)
-        return await self._control.start(inputs, prompt)
+        if not self._control.has_started:
+            return await self._control.start(inputs, prompt)
+        action = self._control.tick(inputs, prompt)
+        await asyncio.sleep(0)  # Its caller may never await anything else.
+        return action
 
     async def close(self) -> None:
         self._control.stop()

@@ -42,7 +42,7 @@ class SessionRequests:
         session = self._engine.registry.sessions.get(session_key(self._owner, session_id))
         return session is not None and session.stream is not None
 
-    async def handle(self, request: messages.AnyRequest) -> dict[str, Any] | None:
+    async def handle(self, request: messages.AnyRequest, arrived_at: float) -> dict[str, Any] | None:
         if isinstance(request, messages.Open):
             opened = await self._made_by(request.token) or await self._open(request)
             return self._status(self._use(opened))
@@ -50,18 +50,18 @@ class SessionRequests:
         if request.session in self._skipped and not isinstance(request, messages.Close):
             raise ClientGoneError
         try:
-            return await self._handle_for_session(request)
+            return await self._handle_for_session(request, arrived_at)
         except ClientGoneError:
             self._skipped.add(request.session)
             raise
 
     async def disconnect(self) -> None:
         for session_id in list(self._subscriptions):
-            await self._stop(session_id)
+            await self._stop(session_id, may_resume=self._socket.was_lost)
         for session in list(self._used):
             self._engine.leave(session, self)
 
-    async def _handle_for_session(self, request: messages.AnyRequest) -> dict[str, Any] | None:
+    async def _handle_for_session(self, request: messages.AnyRequest, arrived_at: float) -> dict[str, Any] | None:
         assert not isinstance(request, messages.Open)
         engine = self._engine
         if isinstance(request, messages.Close) and await engine.dismiss(session_key(self._owner, request.session)):
@@ -69,7 +69,7 @@ class SessionRequests:
         session = self._use(engine.registry.find(self._owner, request.session))
         match request:
             case messages.Step():
-                return await self._step(session, request)
+                return await self._step(session, request, arrived_at)
             case messages.Input():
                 await self._push(session, request)
                 return None
@@ -107,16 +107,22 @@ class SessionRequests:
     def _status(self, session: Session) -> dict[str, Any]:
         return status(session, self._engine.time_budget.is_promised(session))
 
-    async def _step(self, session: Session, request: messages.Step) -> dict[str, Any]:
+    async def _step(self, session: Session, request: messages.Step, arrived_at: float) -> dict[str, Any]:
         control = request.control
-        plan = None if control is None else read_plan(control, session.mode)
-        deadline = None if control is None or control.deadline is None else time.monotonic() + control.deadline
         async with self._step_inputs(request.inputs, session.mode) as inputs:
-            prompt = inputs.get("prompt", request.prompt)
-            step = Step(inputs, prompt, request.step, request.token, repeatable=True, deadline=deadline, plan=plan)
-            result = await actions.step(self._engine, session, step, is_controlled=control is not None)
+            step = Step(inputs, inputs.get("prompt", request.prompt), request.step, request.token, repeatable=True)
+            if control is not None:
+                step.plan = read_plan(control, session.mode)
+                step.deadline = None if control.deadline is None else arrived_at + control.deadline
+                step.robot_asked_at = arrived_at
+            waited_ms = 1000 * (time.monotonic() - arrived_at)
+            result = await actions.step(self._engine, session, step)
         chunk = await chunk_message(session, result, request.format)
-        return chunk if control is None else chunk | {"tick": control.tick}
+        if control is not None:  # A controller's step may have waited for its earlier ones, and it must know.
+            chunk["tick"] = control.tick
+            for stage in ("queue_ms", "total_ms"):
+                chunk["timing"][stage] = chunk["timing"].get(stage, 0) + waited_ms
+        return chunk
 
     def _step_inputs(self, given: Mapping[str, Any], mode: Mode) -> AbstractAsyncContextManager[Inputs]:
         refuse_unknown(given, [*mode.inputs, *mode.ignored])
@@ -184,11 +190,11 @@ class SessionRequests:
             self._subscriptions[session.id].cancel()
         self._subscriptions[session.id] = Subscription(self._socket, session, request, self._engine.metrics)
 
-    async def _stop(self, session_id: str) -> None:
+    async def _stop(self, session_id: str, may_resume: bool = False) -> None:
         if subscription := self._subscriptions.pop(session_id, None):
             subscription.cancel()
         if stream := self._streams.pop(session_id, None):
-            await stream.stop()
+            await stream.stop(keeps_time=may_resume)
 
 
 def _new_id(token: str | None) -> str:

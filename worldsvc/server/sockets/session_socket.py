@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Hashable
 from importlib.metadata import version
 from typing import Any
@@ -60,12 +61,13 @@ class _Connection:
             await self._requests.disconnect()
 
     async def _answer(self, data: bytes | str) -> None:
+        arrived_at = time.monotonic()
         message: dict[str, Any] = {}
         try:
             message = unpack_map(data)
             request = messages.read_request(message)
             async with self._in_order(request):
-                reply = await self._requests.handle(request)
+                reply = await self._requests.handle(request, arrived_at)
                 if reply is not None:
                     await self._send(reply, message)
         except Exception as error:

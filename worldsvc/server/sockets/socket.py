@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
+from websockets.frames import CloseCode
 
 from worldsvc.engine.workers.process import WorkerGoneError
 from worldsvc.server.access import SUBPROTOCOL
@@ -20,6 +21,7 @@ class Socket:
         self._websocket = websocket
         self.owner = str(websocket.state.owner)
         self.connected = True
+        self.was_lost = False  # It ended without a goodbye, so its client is likely to come back.
         self._received: asyncio.Queue[bytes | str | None] = asyncio.Queue(_READ_AHEAD)
         self._sending = asyncio.Lock()
 
@@ -76,4 +78,5 @@ class Socket:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
             await self._received.put(event["text"] if event.get("bytes") is None else event["bytes"])
         self.connected = False
+        self.was_lost = event.get("code") not in (CloseCode.NORMAL_CLOSURE, CloseCode.GOING_AWAY)
         await self._received.put(None)

@@ -20,10 +20,6 @@ class Window:
         self._opened_at = time.monotonic()
         self._round_trip = math.inf  # The shortest that has been seen.
 
-    @property
-    def is_empty(self) -> bool:
-        return self.sent == self._received or not self._has_heard
-
     def note_sent(self) -> None:
         self.sent += 1
         self._sent_at.append(time.monotonic())
@@ -42,7 +38,7 @@ class Window:
 
     def has_room(self, is_behind: bool) -> bool:
         """A reader that has never answered is not held back, because it may never do so."""
-        if self.is_empty:
+        if self.sent == self._received or not self._has_heard:
             return True
         if is_behind:
             return len(self._sent_at) < self._size

@@ -15,7 +15,7 @@ from worldsvc.state import SessionState, SessionStateManager, trees
 from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Change, freeze, thaw
 from worldsvc.timing import Timing
-from worldsvc.worker.sessions.promises import with_promised_rows
+from worldsvc.worker.sessions.action_plans import with_promised_rows
 from worldsvc.worker.sessions.records import WorkerSession
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from worldsvc.ipc.sessions import EarlyFrames, RunStep, StreamInput
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
 from worldsvc.sdk.adapter import OnFrames
-from worldsvc.worker.sessions.promises import plan_as_inputs
+from worldsvc.worker.sessions.action_plans import plan_as_inputs
 from worldsvc.worker.sessions.records import WorkerSession
 
 _PROMISE_OUTLASTS_DEADLINE_S = 2
