@@ -38,7 +38,7 @@ async def _carry(
 
     async def deliver() -> None:
         free_at = 0.0
-        while (piece := await pieces.get())[1]:
+        while (piece := await pieces.get())[1] and not target.is_closing():
             due, data = piece
             free_at = max(free_at, due) + (len(data) / bytes_a_second if bytes_a_second else 0)
             await asyncio.sleep(free_at - time.monotonic())

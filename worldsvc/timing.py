@@ -16,7 +16,7 @@ class _Lap(NamedTuple):
     end: Moment
     ends_denoising_step: bool = False
     is_replayed: bool = False
-    share: float = 0  # Of the device, which the members of a batch divide among them.
+    has_turn: bool = False  # At the device.
 
 
 @dataclass
@@ -33,8 +33,8 @@ class _Totals:
         self.milliseconds[lap.stage] += 1000 * (end - self.until)
         if lap.is_replayed:
             self.replayed_seconds += end - self.until
-        if lap.stage != "restore":
-            self.device_seconds += lap.share * (end - self.until)
+        if lap.has_turn and lap.stage != "restore":
+            self.device_seconds += end - self.until
         self.until = end
         if lap.ends_denoising_step:
             self.denoising_steps.append(self.milliseconds["denoise"] - sum(self.denoising_steps))
@@ -50,7 +50,8 @@ class Timing:
         self._skipped = 0
         self._stage = "prepare"
         self._is_replayed = False
-        self._share = 0.0
+        self._has_turn = False
+        self.was_batched = False
 
     def enter(self, stage: str) -> None:
         """Count time under `stage` from now on."""
@@ -97,15 +98,15 @@ class Timing:
         finally:
             self.end_slice(self._clock.mark())
 
-    def begin_slice(self, clock: Clock, start: Moment, was_waiting: bool = False, share: float = 0) -> None:
+    def begin_slice(self, clock: Clock, start: Moment, was_waiting: bool = False, has_turn: bool = False) -> None:
         """Time in which another thread worked for it, or made room for it, counts under its own stage."""
         self._clock = clock
         self._book(_Lap(self._stage if was_waiting else "queue", start))
-        self._share = share
+        self._has_turn = has_turn
 
     def end_slice(self, end: Moment) -> None:
-        self._book(_Lap(self._stage, end, is_replayed=self._is_replayed, share=self._share))
-        self._share = 0
+        self._book(_Lap(self._stage, end, is_replayed=self._is_replayed, has_turn=self._has_turn))
+        self._has_turn = False
 
     def start_over(self) -> None:
         """The work so far was in vain, and counts as `retry`."""
@@ -123,7 +124,7 @@ class Timing:
         return {"stages": dict(totals.milliseconds), "steps": totals.denoising_steps, "skipped": self._skipped}
 
     def _lap(self) -> _Lap:
-        return _Lap(self._stage, self._clock.mark(), is_replayed=self._is_replayed, share=self._share)
+        return _Lap(self._stage, self._clock.mark(), is_replayed=self._is_replayed, has_turn=self._has_turn)
 
     def _book(self, lap: _Lap) -> None:
         self._unfinished.append(lap)

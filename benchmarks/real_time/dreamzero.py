@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import time
 from pathlib import Path
 
 import av
@@ -28,29 +27,27 @@ def _clips(recording: Path, height: int, width: int) -> dict[str, np.ndarray]:
 
 def drive(session: Session, clips: dict[str, np.ndarray], hz: float) -> str:
     actions = [np.zeros(_JOINTS + 1, np.float32)]
-    joins = []  # The first tick of each new chunk.
-    act_seconds = []
+    joins = []  # The first tick that each new chunk decides.
     with Controller(session, hz=hz, timeout=60) as robot:
+        plan = []
         for tick, *frames in zip(ticks(hz), *clips.values(), strict=False):
             joints, gripper = np.split(actions[-1], [_JOINTS])
             state = {"observation/joint_position": joints, "observation/gripper_position": gripper}
-            old_plan = list(robot._control._episode._plan) if tick else []
-            started = time.perf_counter()
             actions.append(robot.act(**dict(zip(clips, frames, strict=True)), **state, prompt=PROMPT))
-            act_seconds.append(time.perf_counter() - started)
+            old_plan = plan[1:]
             plan = [actions[-1], *robot._control._episode._plan]
-            if tick and len(plan) > len(old_plan):  # A new chunk has come.
-                joins.append(tick + sum(itertools.takewhile(bool, map(np.array_equal, old_plan, plan))))
+            if tick and len(plan) > len(old_plan):
+                promised = sum(itertools.takewhile(bool, map(np.array_equal, old_plan, plan)))
+                joins.append(tick + promised)
     steps = np.abs(np.diff(actions, axis=0)).max(axis=1)
     is_join = np.isin(np.arange(len(steps)), joins)
     between = steps[is_join]
     within = steps[1:][~is_join[1:]]
     report = robot.report
     return (
-        f"{report.delay:2} ticks in all, {len(joins):2} chunks, {report.held} of {report.ticks} ticks held, "
-        f"act p99 {1000 * np.percentile(act_seconds[1:], 99):.2f} ms; the mean and the largest step: "
-        f"between chunks {between.mean():.3f} and {between.max():.3f}, "
-        f"within {within.mean():.3f} and {within.max():.3f}"
+        f"{report.delay:2} ticks in all, {len(joins):2} chunks, {report.held} of {report.ticks} ticks held; "
+        f"the mean and the largest step: between chunks {between.mean():.2f} and {between.max():.2f}, "
+        f"within {within.mean():.2f} and {within.max():.2f}"
     )
 
 

@@ -49,6 +49,7 @@ async def _measure(url: str, model: str, start: dict, inputs: dict, has_others: 
             refusal = "accepted"
         except ServiceError as error:
             refusal = error.code
+        promised = [stream.realtime for stream in streams]
         for stream in streams:
             await stream.push(**inputs)
         await anext(streams[0])  # Its rate counts from its first chunk.
@@ -61,7 +62,7 @@ async def _measure(url: str, model: str, start: dict, inputs: dict, has_others: 
         late = {each["id"]: each["late_chunks"] for each in stats["sessions"]}
         shares = [f"{rate / fps:.1%}" for rate in rates]
         print(f"  {model} at {fps:.0f} fps{', with two clients in lock-step and a job' if has_others else ''}")
-        print(f"    promised: {[stream.realtime for stream in streams]}; one more that requires it: {refusal}")
+        print(f"    promised: {promised}; one more that requires it: {refusal}")
         print(f"    of their rate: {', '.join(shares[:STREAMS])}")
         print(f"    late chunks: {[late[session.id] for session in sessions[:STREAMS]]}")
         if has_others:

@@ -18,6 +18,7 @@ from worldsvc.client import Chunk, Client, Controller, Session
 LINKS = [(0, 0), *itertools.product((0.2, 0.333, 0.467), (0, 0.3))]  # The round trip's seconds, and its jitter.
 CHUNK_TICKS = 4
 _PROMPT_TRIALS = 8
+_LONG_RUN_TICKS = 300
 
 
 @dataclass
@@ -78,10 +79,22 @@ def ticks_until_a_prompt_shows(session: Session, seed: int) -> int:
     return tick - changed_at
 
 
+def held_in_a_long_run(session: Session) -> float:
+    """An episode is so short that its first answer covers much of it."""
+    env = TabletopEnv()
+    observation, _ = env.reset(seed=0)
+    session.reset()
+    with Controller(session, hz=HZ) as robot:
+        for _ in itertools.islice(ticks(), _LONG_RUN_TICKS):
+            observation, *_ = env.step(robot.act(**observation))
+    return robot.report.held / robot.report.ticks
+
+
 def run(arguments: argparse.Namespace) -> None:
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.episodes)
     print(f"tabletop at {HZ} ticks a second, {len(seeds)} episodes each")
-    print("round trip      | controller: success    held  act p99  new prompt (limit) | ask and wait: success    held")
+    ours = f"controller: success    held  in {_LONG_RUN_TICKS} ticks  act p99  new prompt (limit)"
+    print(f"round trip      | {ours} | ask and wait: success    held")
     with serving() as (url, _):
         for round_trip, jitter in LINKS:
             with slow_link(url, round_trip, jitter) as address:
@@ -96,9 +109,10 @@ def _row(address: str, seeds: range, longest_round_trip: float) -> str:
         ours = _episodes(address, seeds, with_a_controller)
         theirs = waiting.result()
         prompt_ticks = max(ticks_until_a_prompt_shows(session, trial) for trial in range(_PROMPT_TRIALS))
+        held_at_length = held_in_a_long_run(session)
     limit = round(longest_round_trip * HZ) + 2 * CHUNK_TICKS
     return (
-        f"{ours.successes / len(seeds):19.0%} {ours.held / ours.ticks:7.1%} "
+        f"{ours.successes / len(seeds):19.0%} {ours.held / ours.ticks:7.1%} {held_at_length:13.1%} "
         f"{1000 * np.percentile(ours.act_seconds, 99):5.2f} ms {prompt_ticks:5} ticks ({limit:2})    | "
         f"{theirs.successes / len(seeds):21.0%} {theirs.held / theirs.ticks:7.1%}"
     )

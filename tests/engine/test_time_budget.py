@@ -125,7 +125,7 @@ def test_a_step_begins_as_late_as_keeps_the_picture_moving(clock):
     starts = []
     for _ in range(3):
         clock.now = pace.begins_at + 0.3
-        pace.note_chunk(10, 0.3, 0, is_promised=True)
+        pace.note_chunk(10, 0.3, is_promised=True)
         starts.append(pace.begins_at)
     assert starts == pytest.approx([1, 2, 3])
 
@@ -134,19 +134,16 @@ def test_a_step_begins_as_late_as_keeps_the_picture_moving(clock):
 def test_only_a_promised_stream_makes_up_for_a_long_wait(clock, is_promised, catches_up):
     pace = pacing.Pace(fps=100, chunk_seconds=0.1)
     for clock.now in (0.05, 0.9):
-        pace.note_chunk(10, 0.05, 0, is_promised)
+        pace.note_chunk(10, 0.05, is_promised)
     assert (pace.begins_at < clock.now) == catches_up
 
 
-@pytest.mark.parametrize(("queue_seconds", "chunks_owed"), [(3, 28), (0, 0)])
-def test_a_promised_stream_makes_up_for_any_wait_for_the_device_but_not_for_an_outage(
-    clock, queue_seconds, chunks_owed
-):
+def test_a_promised_stream_makes_up_for_any_wait_for_the_device(clock):
     pace = pacing.Pace(fps=100, chunk_seconds=0.1)
-    pace.note_chunk(10, 0, 0, is_promised=True)
+    pace.note_chunk(10, 0, is_promised=True)
     clock.now = 2.95
-    pace.note_chunk(10, 0, queue_seconds, is_promised=True)
-    for _ in range(chunks_owed):
+    pace.note_chunk(10, 2.85, is_promised=True)
+    for _ in range(28):
         assert pace.begins_at < clock.now
-        pace.note_chunk(10, 0, 0, is_promised=True)
+        pace.note_chunk(10, 0, is_promised=True)
     assert pace.begins_at > clock.now

@@ -120,3 +120,11 @@ def test_the_reply_comes_before_the_commit_pass_which_is_tried_again_if_it_fails
     calls = [bench.step("play b00"), bench.step("play b00", 1), bench.step("play a00", 1)]
     bench.run()
     np.testing.assert_array_equal(*(bench.replies[call].outputs["frames"]["data"] for call in calls[1:]))
+
+
+def test_only_a_step_that_ran_alone_says_what_a_step_costs(tmp_path):
+    bench = Bench(tmp_path)
+    bench.open("play 01", "play 02")
+    together = [bench.step(name) for name in ("play 01", "play 02")]
+    assert [bench.answer(call).device_seconds for call in together] == [None, None]
+    assert bench.answer(bench.step("play 01")).device_seconds > 0

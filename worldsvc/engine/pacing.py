@@ -23,19 +23,19 @@ class Pace:
         return self.begins_at + self._chunk_seconds
 
     def restart(self) -> None:
-        """After a pause."""
+        """After a pause or an outage, which is not made up for."""
         self.begins_at = time.monotonic()
         self._played_until: float | None = None
-        self._kept_waiting = 0.0  # Its longest wait for the device since it was last on time.
+        self._longest_step = 0.0  # With its wait for the device, and since it was last on time.
 
-    def note_chunk(self, frames: int, step_seconds: float, queue_seconds: float, is_promised: bool) -> None:
+    def note_chunk(self, frames: int, step_seconds: float, is_promised: bool) -> None:
         """It has just been made. If it is too late to be made up for, the schedule starts from now, with no burst."""
         now = time.monotonic()
         self._chunk_seconds = frames / self._fps
         self._step_seconds.append(step_seconds)
         is_late = self._played_until is not None and now > self._played_until
-        self._kept_waiting = max(self._kept_waiting, queue_seconds) if is_late else 0
-        catch_up = max(self._chunk_seconds, _PROMISED_CATCH_UP_S + self._kept_waiting if is_promised else 0)
+        self._longest_step = max(self._longest_step, step_seconds) if is_late else 0
+        catch_up = max(self._chunk_seconds, _PROMISED_CATCH_UP_S + self._longest_step if is_promised else 0)
         if self._played_until is None or now - self._played_until > catch_up:
             self._played_until = now
         self._played_until += self._chunk_seconds

@@ -71,6 +71,7 @@ class Stream:
         self._session = session
         self._inputs = StreamInputs(session, engine.metrics)
         self._pace = Pace(fps, engine.time_budget.chunk_seconds(session, fps)) if fps else None
+        self._worker = session.worker  # That made its last chunk.
         self._running: Step | None = None
         self._pushed = 0  # How many inputs it has been given.
         self._used = 0  # How many of those it has stepped with or dropped.
@@ -142,8 +143,10 @@ class Stream:
         if self._pace is None:
             return
         frames = len(result.outputs["frames"]) if "frames" in result.outputs else 1
-        timing = result.timing
-        self._pace.note_chunk(frames, timing["total_ms"] / 1000, timing.get("queue_ms", 0) / 1000, result.realtime)
+        if self._session.worker is not self._worker:
+            self._worker = self._session.worker
+            self._pace.restart()
+        self._pace.note_chunk(frames, result.timing["total_ms"] / 1000, result.realtime)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._pace.begins_at - time.monotonic()):
                 await self._stopping.wait()

@@ -105,8 +105,9 @@ class TimeBudget:
         finally:
             del self._incoming[session]
 
-    def note_step(self, session: Session, seconds: float, frames: int) -> None:
-        self.costs.note(session, seconds, frames)
+    def note_step(self, session: Session, seconds: float | None, frames: int) -> None:
+        if seconds is not None:
+            self.costs.note(session, seconds, frames)
         self.review(session)
 
     # Questions.

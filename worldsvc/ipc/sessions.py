@@ -15,7 +15,7 @@ from worldsvc.metadata import SessionMetadata
 class StepOutput(Message):
     outputs: dict[str, Any]  # Its `frames` are a `Payload`.
     measurements: Measurements
-    device_seconds: float = 0  # The step's own, and those of the work that followed the last step's reply.
+    device_seconds: float | None = None  # With the work that followed the last step's reply. None for a batch.
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ class Sleeping(sdk.Model):
         yield from _sleep(self._options.commit_ms)
 
     def generate(self, request: sdk.VideoRequest, image: None, output: int, timing: sdk.Timing) -> sdk.Generation:
-        for _ in range(0, request.frames, FRAMES):
+        for made in range(0, request.frames, FRAMES):
+            yield sdk.Progress(made / request.frames)
             yield from _sleep(self._options.denoise_ms + self._options.decode_ms)
             yield sdk.Video(torch.zeros(1, 3, FRAMES, *_PICTURE[:2]))
 

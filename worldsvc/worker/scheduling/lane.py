@@ -92,7 +92,8 @@ class Lane:
         start = self._clock.mark()
         for task in tasks:
             task.has_begun = True
-            task.timing.begin_slice(self._clock, start, share=1 / len(tasks))
+            task.timing.begin_slice(self._clock, start, has_turn=True)
+            task.timing.was_batched |= len(tasks) > 1
         tasks[0].before_slice()
         if len(tasks) == 1:
             tasks[0].advance()

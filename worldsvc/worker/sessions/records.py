@@ -76,12 +76,15 @@ class WorkerSession(SessionRecord):
         self.connected = True
         self.used_at = time.monotonic()
 
-    def report_cost(self, step: Timing) -> float:
-        """A step's device time so far. What follows its reply is added to the next step's."""
+    def report_cost(self, step: Timing) -> float | None:
+        """A step's device time so far. What follows its reply is added to the next step's.
+
+        None for a step that ran in a batch. That says nothing of its cost alone, which a promise must cover.
+        """
         unreported = 0 if self.last_step is None else self.last_step.device_seconds() - self.reported_seconds
         self.last_step = step
         self.reported_seconds = step.device_seconds()
-        return max(self.reported_seconds + unreported, 0)
+        return None if step.was_batched else max(self.reported_seconds + unreported, 0)
 
     def remember(self, change: Change, outputs: dict[str, Any] | None) -> None:
         """Keep what a change leaves besides the state."""
