@@ -72,6 +72,8 @@ def test_keys_and_the_pointer_move_the_pusher(page):
     until(lambda: np.abs(np.subtract(page.evaluate(PUSHER), 0.5)).max() < 0.04)
     expect(page.locator("#play-latency")).to_have_text(re.compile(r"\d+ ms"))
     expect(page.locator("#sessions")).to_contain_text("vae_decoder_cache")
+    expect(page.locator("#sessions")).to_contain_text(re.compile(r"in real time · \d+ late chunks"))
+    expect(page.locator("#devices")).to_contain_text(re.compile(r"\d+% of its time is committed"))
 
 
 def test_a_task_is_carried_out_and_text_stays_text(page, server):
