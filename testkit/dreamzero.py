@@ -25,6 +25,7 @@ from worldsvc.worker.models.discovery import find_adapters
 
 VECTORS = Path(__file__).parents[1] / "tests/data/dreamzero"
 CHECKPOINT = VECTORS / "checkpoint"
+EMBODIMENTS = VECTORS / "embodiments"
 EPISODE = json.loads((VECTORS / "episode.json").read_text())
 EVENTS = EPISODE["events"]
 ARRAYS = load_file(VECTORS / "episode.safetensors") | load_file(VECTORS / "variants.safetensors")
@@ -112,6 +113,12 @@ def configure(folder, head=None, resolution=None, view=None, conf=None):
             lambda document: merge(document["oxe_droid"]["modalities"]["video"], cameras),
         )
     return folder
+
+
+def with_robot(folder, robot):
+    """The test checkpoint, with the configuration files of that folder of EMBODIMENTS."""
+    shutil.copytree(CHECKPOINT, folder)
+    return shutil.copytree(EMBODIMENTS / robot, folder, dirs_exist_ok=True)
 
 
 def write_random_weights(folder):

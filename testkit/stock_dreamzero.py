@@ -143,7 +143,9 @@ class StockDreamZero:
         for camera, frames in self.frames.items():
             frames.extend(observation[camera].reshape(-1, *observation[camera].shape[-3:]))
         video = self.canvas(1 if self.prompt is None else 4)
-        texts = [self.encode_text(text) for text in (prompts.positive(observation["prompt"]), prompts.NEGATIVE)]
+        texts = [
+            self.encode_text(text) for text in (prompts.Wording().positive(observation["prompt"]), prompts.NEGATIVE)
+        ]
         if observation["prompt"] != self.prompt or len(self.window) == self.sizes["max_chunk_size"]:
             self.prompt = observation["prompt"]
             self.window = []

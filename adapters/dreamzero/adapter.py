@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from worldsvc.adapters.dreamzero import prompts
+from worldsvc.adapters.dreamzero import describing
 from worldsvc.adapters.dreamzero.config import read_config
 from worldsvc.adapters.dreamzero.model import DreamZeroModel
 from worldsvc.adapters.dreamzero.networks import Networks
@@ -13,24 +13,9 @@ from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.dreamzero.planning import call_flops, plan_session
 from worldsvc.adapters.dreamzero.sampler import GUIDANCE, SHIFT
 from worldsvc.adapters.dreamzero.step_cache import STEPS, StepCache
-from worldsvc.adapters.dreamzero.weights import list_weights, load_networks
-from worldsvc.adapters.fields import PROMPT, RETURN_FRAMES
-from worldsvc.sdk import (
-    Adapter,
-    Description,
-    Field,
-    MemoryPlan,
-    Mode,
-    Policy,
-    Repository,
-    VideoOffer,
-    Workspace,
-    weight_bytes,
-)
+from worldsvc.adapters.dreamzero.weights import find_base, is_dreamzero, list_weights, load_networks
+from worldsvc.sdk import Adapter, Description, MemoryPlan, Repository, VideoOffer, Workspace, weight_bytes
 from worldsvc.sdk.wan import PromptTokenizer
-
-_TICKS_PER_FRAME = 3  # A call's 8 frames span 24 control steps.
-_FRAME_AGES = (23, 16, 8, 0)  # As the authors' test client sends them.
 
 
 class DreamZeroAdapter(Adapter):
@@ -39,37 +24,21 @@ class DreamZeroAdapter(Adapter):
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
         super().__init__(repository, options)
         self._options = Options.model_validate(self._given_options)
-        self._config = read_config(repository)
+        self._config = read_config(repository, self._options)
+        self._base: Repository | None = None  # The DreamZero checkpoint under a LoRA, once it is loaded.
         self.prefers_fp8 = self._options.speed == "realtime"
 
     @staticmethod
     def recognises(repository: Repository) -> bool:
-        return "action_head_cfg" in repository.settings("config.json")
+        return is_dreamzero(repository)
 
     def describe(self) -> Description:
         config = self._config
-        camera = Field(kind="frames", shape=(*config.resolution, 3), any_size=config.shrunk_size is not None)
-        action_size = sum(len(channel.low) for channel in config.actions)
-        policy = Mode(
-            inputs={
-                **dict.fromkeys(config.cameras, camera),
-                **{channel.key: Field(kind="array", shape=(len(channel.low),)) for channel in config.state},
-                "prompt": PROMPT,
-                "return_frames": RETURN_FRAMES,
-                "seed": Field(kind="integer", about="the seed of this call's noise"),
-            },
-            outputs={
-                "actions": Field(kind="array", shape=(config.head.action_horizon, action_size), required=True),
-                "frames": Field(kind="frames", shape=(*config.video_size, 3)),
-            },
-            ignored=("observation/cartesian_position",),
-            policy=self._policy(),
-        )
         return Description(
             name=self._repository.name,
             family="dreamzero",
-            modes={"policy": policy},
-            fps=config.fps / _TICKS_PER_FRAME,
+            modes={"policy": describing.policy_mode(config, self._options)},
+            fps=config.robot.fps / describing.TICKS_PER_FRAME,
             video=VideoOffer(
                 size=config.video_size[::-1],
                 frames=config.head.num_frames,
@@ -77,19 +46,12 @@ class DreamZeroAdapter(Adapter):
                 prescale="lanczos" if config.video_size == config.canvas_size else None,
                 fixed={"num_inference_steps": STEPS, "guidance_scale": GUIDANCE, "flow_shift": SHIFT},
             ),
-            # RoboArena's conformance script refuses any further key.
-            robot_metadata={
-                "image_resolution": list(config.resolution),
-                "needs_wrist_camera": True,
-                "n_external_cameras": 2,
-                "needs_stereo_camera": False,
-                "needs_session_id": True,
-                "action_space": "joint_position",
-            },
+            robot_metadata=describing.robot_metadata(config),
         )
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
-        tokens = self._config.text_length if prompt is None else len(self._tokenizer()(prompts.positive(prompt)))
+        robot = self._config.robot
+        tokens = robot.text_length if prompt is None else len(self._tokenizer()(robot.wording.positive(prompt)))
         session = plan_session(self._config, self._options.history == "streaming", dtype, tokens)
         return replace(session, weights=weight_bytes(self.outline(), dtype))
 
@@ -99,18 +61,17 @@ class DreamZeroAdapter(Adapter):
 
     def flops_per_second(self) -> float:
         config = self._config
-        return call_flops(config, StepCache(self._options).most_passes) * config.fps / config.head.action_horizon
+        return call_flops(config, StepCache(self._options).most_passes) * config.robot.fps / config.head.action_horizon
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> DreamZeroModel:
-        weights = list_weights(self._repository, self._config, self._options.base_model)
+        self._base = find_base(self._repository, self._config, self._options.base_model)
+        weights = list_weights(self._repository, self._config, self._base, self._options.base_model)
         tokenizer = self._tokenizer()
         networks = load_networks(self._config, weights, device, dtype, workspace)
         return DreamZeroModel(networks, tokenizer, self._config, self._options)
 
-    def _policy(self) -> Policy:
-        if self._options.history == "streaming":
-            return Policy(action_kind="position", frame_stride=_TICKS_PER_FRAME, promises="held")
-        return Policy(action_kind="position", frame_ages=_FRAME_AGES, promises="held")
+    def fingerprint(self) -> str:
+        return super().fingerprint() + ("" if self._base is None else f"/{self._base.fingerprint()}")
 
     def _tokenizer(self) -> PromptTokenizer:
         # The release has no tokenizer of its own.

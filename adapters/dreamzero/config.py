@@ -1,10 +1,12 @@
-"""Every size and statistic of a DreamZero checkpoint, read from its three configuration files."""
+"""Every size of a DreamZero checkpoint, read from its three configuration files."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
+from worldsvc.adapters.dreamzero.embodiment import CONF, METADATA, Embodiment, lookup, read_embodiment
+from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.sdk import Repository, StartupError, parse_config
 from worldsvc.sdk.wan import (
     FRAMES_PER_LATENT,
@@ -18,16 +20,6 @@ from worldsvc.sdk.wan import (
 )
 
 BLOCK = 2  # How many latent frames a call commits, and how many it denoises.
-
-_ROBOT = "oxe_droid"
-_CONF = "experiment_cfg/conf.yaml"
-_METADATA = "experiment_cfg/metadata.json"
-# The configurations count the exterior cameras from 1, and clients from 0.
-_CAMERA_KEYS = {
-    "video.exterior_image_1_left": "observation/exterior_image_0_left",
-    "video.exterior_image_2_left": "observation/exterior_image_1_left",
-    "video.wrist_image_left": "observation/wrist_image_left",
-}
 
 
 class DiffusionModel(BaseModel):
@@ -85,56 +77,34 @@ class Head(BaseModel):
     vae_cfg: _Vae = _Vae.model_validate({})
 
 
-class _Preprocessing(BaseModel):
-    """The settings of all of conf.yaml's transforms, merged."""
+class Training(BaseModel):
+    """What conf.yaml says of the weights."""
 
-    scale: float = Field(gt=0, le=1)
-    height: PositiveInt
-    width: PositiveInt
-    video_concat_order: list[str]
-    state_concat_order: list[str]
-    action_concat_order: list[str]
-    max_length: PositiveInt = 512
-    normalization_modes: dict[str, str]
-    relative_action: bool = False
-    relative_action_keys: list[str] | None = None
     save_lora_only: bool = False
-
-
-class _Quantiles(BaseModel):
-    q01: tuple[float, ...]
-    q99: tuple[float, ...]
-
-
-class _Camera(BaseModel):
-    resolution: tuple[PositiveInt, PositiveInt]  # Width first.
-    fps: float = 15
-
-
-@dataclass(frozen=True)
-class Channel:
-    """A named part of the state or the action vector, with the range that is mapped to [-1, 1]."""
-
-    key: str  # Its key in a robot's request.
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    relative: bool
+    pretrained_model_path: str | None = None  # The DreamZero checkpoint that training began with. None: Wan.
 
 
 @dataclass(frozen=True)
 class DreamZeroConfig:
     head: Head
     vae: VaeConfig
-    cameras: tuple[str, ...]  # Observation keys, in the order bottom left, bottom right, top.
-    resolution: tuple[int, int]  # Sizes are (height, width).
-    crop_scale: float
-    view_size: tuple[int, int]
-    shrunk_size: tuple[int, int] | None  # The 5B variant shrinks the canvas, and takes frames of any size.
-    fps: float
-    state: tuple[Channel, ...]
-    actions: tuple[Channel, ...]
-    text_length: int
-    lora_only: bool
+    robot: Embodiment
+    training: Training
+
+    @property
+    def shrunk_size(self) -> tuple[int, int] | None:
+        """The 5B variant shrinks the canvas, and takes frames of any size. Sizes are (height, width)."""
+        height = self.head.target_video_height
+        width = self.head.target_video_width
+        return (height, width) if height and width else None
+
+    @property
+    def resolution(self) -> tuple[int, int]:
+        return self.shrunk_size or self.robot.resolutions[0]
+
+    @property
+    def text_length(self) -> int:
+        return self.robot.text_length
 
     @property
     def dit(self) -> DiffusionModel:
@@ -147,7 +117,8 @@ class DreamZeroConfig:
 
     @property
     def canvas_size(self) -> tuple[int, int]:
-        return 2 * self.view_size[0], 2 * self.view_size[1]
+        height, width = self.robot.view_size
+        return (height, width) if len(self.robot.cameras) == 1 else (2 * height, 2 * width)
 
     @property
     def video_size(self) -> tuple[int, int]:
@@ -171,68 +142,24 @@ class DreamZeroConfig:
         return min(latent_frames, self.window)
 
 
-def read_config(repository: Repository) -> DreamZeroConfig:
-    head_settings = _lookup(repository.document("config.json"), "config.json", "action_head_cfg", "config")
-    head = parse_config(Head, head_settings, "config.json")
-    conf = _read_preprocessing(repository.document(_CONF))
-    metadata = _lookup(repository.document(_METADATA), _METADATA, _ROBOT)
-    if sorted(conf.video_concat_order) != sorted(_CAMERA_KEYS):
-        raise StartupError(f"{_CONF}: video_concat_order must name DROID's three cameras, {', '.join(_CAMERA_KEYS)}")
-    camera_name = conf.video_concat_order[0].removeprefix("video.")
-    camera = parse_config(_Camera, _lookup(metadata, _METADATA, "modalities", "video", camera_name), _METADATA)
-    height = head.target_video_height
-    width = head.target_video_width
-    shrunk_size = (height, width) if height and width else None
-    config = DreamZeroConfig(
-        head=head,
-        vae=head.vae_cfg.resolve(),
-        cameras=tuple(_CAMERA_KEYS[name] for name in conf.video_concat_order),
-        resolution=shrunk_size or (camera.resolution[1], camera.resolution[0]),
-        crop_scale=conf.scale,
-        view_size=(conf.height, conf.width),
-        shrunk_size=shrunk_size,
-        fps=camera.fps,
-        state=tuple(_channel(name, conf, metadata) for name in conf.state_concat_order),
-        actions=tuple(_channel(name, conf, metadata) for name in conf.action_concat_order),
-        text_length=conf.max_length,
-        lora_only=conf.save_lora_only,
-    )
+def read_config(repository: Repository, options: Options | None = None) -> DreamZeroConfig:
+    head = read_head(repository)
+    robot = read_embodiment(repository, options or Options())
+    config = DreamZeroConfig(head, head.vae_cfg.resolve(), robot, read_training(repository))
+    if config.shrunk_size is None and len(set(robot.resolutions)) > 1:
+        sizes = ", ".join(f"{width}x{height}" for height, width in robot.resolutions)
+        raise StartupError(f"{METADATA}: all cameras must have one resolution; got {sizes}")
     _check_consistency(config)
     return config
 
 
-def _lookup(document: Any, file: str, *keys: str) -> Any:
-    for depth, key in enumerate(keys, 1):
-        if not isinstance(document, dict) or key not in document:
-            raise StartupError(f"{file} has no {'.'.join(keys[:depth])}")
-        document = document[key]
-    return document
+def read_head(repository: Repository) -> Head:
+    settings = lookup(repository.document("config.json"), "config.json", "action_head_cfg", "config")
+    return parse_config(Head, settings, "config.json")
 
 
-def _read_preprocessing(conf: Any) -> _Preprocessing:
-    modes: dict[str, str] = {}
-    settings: dict[str, Any] = {}
-    for transform in _lookup(conf, _CONF, "transforms", _ROBOT, "transforms") or ():
-        kind = str(_lookup(transform, _CONF, "_target_")).rpartition(".")[2]
-        if kind == "StateActionTransform":
-            modes |= transform.get("normalization_modes") or {}
-        elif kind in ("VideoCrop", "VideoResize", "ConcatTransform", "DreamTransform"):
-            settings |= {key: value for key, value in transform.items() if value is not None}
-    settings |= {key: conf[key] for key in ("relative_action", "relative_action_keys", "save_lora_only") if key in conf}
-    return parse_config(_Preprocessing, settings | {"normalization_modes": modes}, _CONF)
-
-
-def _channel(name: str, conf: _Preprocessing, metadata: Any) -> Channel:
-    if (mode := conf.normalization_modes.get(name)) != "q99":
-        raise StartupError(f"{_CONF}: {name} is normalised by {mode}; only q99 is supported")
-    kind, _, field = name.partition(".")
-    quantiles = parse_config(
-        _Quantiles, _lookup(metadata, _METADATA, "statistics", kind, field), f"{_METADATA}, {name}"
-    )
-    if len(quantiles.q01) != len(quantiles.q99):
-        raise StartupError(f"{_METADATA}: q01 and q99 of {name} differ in length")
-    relative = conf.relative_action and field in (conf.relative_action_keys or ())
-    return Channel(f"observation/{field}", quantiles.q01, quantiles.q99, relative)
+def read_training(repository: Repository) -> Training:
+    return parse_config(Training, repository.document(CONF), CONF)
 
 
 def _check_consistency(config: DreamZeroConfig) -> None:
@@ -240,7 +167,6 @@ def _check_consistency(config: DreamZeroConfig) -> None:
     head = config.head
     height, width = config.video_size
     step = PATCH * config.vae.spatial_scale
-    state_sizes = {channel.key: len(channel.low) for channel in config.state}
     rules = {
         f"the {width}x{height} canvas must be a multiple of {step}": height % step == width % step == 0,
         f"frame_seqlen must fit the {width}x{height} canvas": dit.frame_seqlen == (height // step) * (width // step),
@@ -248,11 +174,7 @@ def _check_consistency(config: DreamZeroConfig) -> None:
         "num_action_per_block must equal action_horizon": dit.num_action_per_block == head.action_horizon,
         "out_dim must equal the VAE's channels": dit.out_dim == config.vae.z_dim,
         "in_dim must fit out_dim": dit.in_dim == dit.out_dim + dit.concat_first_frame_latent * (4 + dit.out_dim),
-        "max_state_dim must hold the state": sum(state_sizes.values()) <= head.max_state_dim,
-        "action_dim must hold the actions": sum(len(channel.low) for channel in config.actions) <= head.action_dim,
-        "each relative action needs a state of its size": all(
-            state_sizes.get(channel.key) == len(channel.low) for channel in config.actions if channel.relative
-        ),
+        "action_dim must hold the actions": sum(channel.size for channel in config.robot.actions) <= head.action_dim,
     }
     for rule, holds in rules.items():
         if not holds:

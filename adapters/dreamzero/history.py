@@ -22,10 +22,10 @@ class History(ABC):
         self._config = config
 
     def receive(self, state: EpisodeState, inputs: Values) -> Tensor:
-        """Buffer the cameras' frames. Returns this call's canvases [T, 3, H, W], each with all three cameras' views."""
-        count = self._canvas_count([len(inputs.get(camera, ())) for camera in self._config.cameras])
+        """Buffer the cameras' frames. Returns this call's canvases [T, 3, H, W], each with all the cameras' views."""
+        count = self._canvas_count([len(inputs.get(camera, ())) for camera in self._config.robot.cameras])
         views = {}
-        for camera in self._config.cameras:
+        for camera in self._config.robot.cameras:
             parts = [state.camera_frames[camera]] if camera in state.camera_frames else []
             if camera in inputs:
                 parts.append(observation.prepare_views(inputs[camera][-count:], self._config))
@@ -90,7 +90,7 @@ class StreamingHistory(History):
         state.pending_frames = ()
 
     def push(self, state: EpisodeState, canvases: Tensor, inputs: Values) -> Slices[None]:
-        if not any(camera in inputs for camera in self._config.cameras):
+        if not any(camera in inputs for camera in self._config.robot.cameras):
             return
         for canvas in canvases:
             state.pending_frames = (*state.pending_frames, canvas.clone())

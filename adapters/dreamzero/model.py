@@ -55,7 +55,7 @@ class DreamZeroModel(Model):
         return [*window, *[{"return_frames": True}] * 2]
 
     def session_bytes(self, mode: str, inputs: Values) -> int:
-        tokens = len(self._tokenize(prompts.positive(inputs.get("prompt", ""))))
+        tokens = len(self._prompt_ids(inputs.get("prompt", "")))
         dtype = self.networks.transformer.dtype
         plans = [plan_session(self._config, self._streaming, dtype, tokens, finalized) for finalized in (False, True)]
         on_request = sum(plans[0].on_request.values()) if inputs.get("return_frames") else 0
@@ -80,7 +80,7 @@ class DreamZeroModel(Model):
 
     def step(self, step: Step, inputs: Values) -> Slices[Values]:
         state = EpisodeState(step.session_id, step.manager, BLOCK)
-        prompt_ids = self._tokenize(prompts.positive(inputs.get("prompt", "")))
+        prompt_ids = self._prompt_ids(inputs.get("prompt", ""))
         canvases = self._history.receive(state, inputs)
         is_new_prompt = prompt_ids != state.prompt_ids
         starts_window = is_new_prompt or state.position >= self._config.window
@@ -115,7 +115,7 @@ class DreamZeroModel(Model):
         inputs: dict[str, object] = {"seed": seed, "return_frames": True}
         made = 0
         timing.enter("encode")
-        state.text_context = self._text_context(self._tokenize(prompts.positive(request.prompt)))
+        state.text_context = self._text_context(self._prompt_ids(request.prompt))
         anchor = self._history.as_video(observation.start_canvas(image, seed, self._config))
         while True:
             timing.enter("encode")
@@ -170,6 +170,9 @@ class DreamZeroModel(Model):
             video = yield from self._decode(state, latents, starts_window)
             outputs["frames"] = Video(video)
         return outputs, latents
+
+    def _prompt_ids(self, task: str) -> tuple[int, ...]:
+        return self._tokenize(self._config.robot.wording.positive(task))
 
     def _text_context(self, ids: tuple[int, ...]) -> Context:
         if (context := self._text_contexts.get(ids)) is None:

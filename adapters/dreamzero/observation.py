@@ -1,6 +1,6 @@
 """From a robot's cameras and joints to the model's inputs, and from its output to actions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from worldsvc.adapters.dreamzero.config import Channel, DreamZeroConfig
+from worldsvc.adapters.dreamzero.channels import Channel, split
+from worldsvc.adapters.dreamzero.config import DreamZeroConfig
 from worldsvc.sdk import Image, Values, to_device
 from worldsvc.sdk.wan import fit_image
 
@@ -23,12 +24,12 @@ def prepare_views(frames: NDArray[np.uint8], config: DreamZeroConfig) -> Tensor:
     height, width = config.resolution
     if pixels.shape[2:] != config.resolution:
         pixels = functional.interpolate(pixels, config.resolution, mode="bilinear").round()
-    rows = int(config.crop_scale * height)
-    columns = int(config.crop_scale * width)
+    rows = int(config.robot.crop_scale * height)
+    columns = int(config.robot.crop_scale * width)
     top = round((height - rows) / 2)
     left = round((width - columns) / 2)
     cropped = (pixels / 255)[:, :, top : top + rows, left : left + columns]
-    resized = functional.interpolate(cropped, config.view_size, mode="bilinear", antialias=True)
+    resized = functional.interpolate(cropped, config.robot.view_size, mode="bilinear", antialias=True)
     return (resized * 255).to(torch.uint8)
 
 
@@ -38,9 +39,15 @@ def newest(views: Tensor, count: int) -> Tensor:
 
 
 def stitch(views: Mapping[str, Tensor], config: DreamZeroConfig) -> Tensor:
-    """Canvases, uint8 [T, 3, 2h, 2w]: the wrist camera stretched across the top, and the other two below."""
-    left, right, top = (views[camera] for camera in config.cameras)
-    return torch.cat([top.repeat_interleave(2, dim=3), torch.cat([left, right], dim=3)], dim=2)
+    """Canvases, uint8 [T, 3, H, W]. Cameras beyond the third are dropped, as in training."""
+    first, *others = (views[camera] for camera in config.robot.cameras)
+    if not others:
+        return first
+    black = torch.zeros_like(first)
+    second, third, *_ = *others, black
+    if config.robot.has_droid_layout:  # The wrist camera is stretched across the top.
+        return torch.cat([third.repeat_interleave(2, dim=3), torch.cat([first, second], dim=3)], dim=2)
+    return torch.cat([torch.cat([first, third], dim=3), torch.cat([second, black], dim=3)], dim=2)
 
 
 def as_video(canvases: Tensor, config: DreamZeroConfig, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -52,31 +59,25 @@ def as_video(canvases: Tensor, config: DreamZeroConfig, device: torch.device, dt
 
 
 def normalise_state(inputs: Values, config: DreamZeroConfig) -> Tensor:
-    """The state token's input: float32 [1, 1, max_state_dim], in [-1, 1]."""
-    raw = np.concatenate([_reading(inputs, channel) for channel in config.state])
-    low, high = _bounds(config.state)
-    has_range = high != low
-    span = np.where(has_range, high - low, 1)
-    scaled = np.where(has_range, 2 * (raw - low) / span - 1, raw).clip(-1, 1)
-    padded = np.pad(scaled, (0, config.head.max_state_dim - len(scaled)))
+    """The state token's input: float32 [1, 1, max_state_dim]. A longer state is cut, as in training."""
+    size = config.head.max_state_dim
+    parts = [channel.normalise_state(_reading(inputs, channel)) for channel in config.robot.state]
+    padded = np.concatenate([*parts, np.zeros(size)])[:size]
     return torch.from_numpy(padded.astype(np.float32))[None, None]
 
 
 def restore_actions(sample: Tensor, inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
     """The denoised sample [1, horizon, action_dim] in the robot's units. Relative actions are added to its state."""
-    low, high = (bound.astype(np.float32) for bound in _bounds(config.actions))
-    normalised = sample[0, :, : len(low)].float().cpu().numpy()
-    actions = (normalised + 1) / 2 * (high - low) + low
-    absolute: NDArray[np.float32] = (actions + _origin(inputs, config)).astype(np.float32)
-    return absolute
+    parts = split(sample[0].float().cpu().numpy(), config.robot.actions)
+    restored = [channel.restore_action(part) + _origin(inputs, channel) for channel, part in parts]
+    return np.concatenate(restored, axis=1).astype(np.float32)
 
 
-def normalise_actions(actions: NDArray[np.floating], inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
+def normalise_actions(actions: NDArray[np.float64], inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
     """The inverse of `restore_actions`, for rows in the robot's units."""
-    low, high = _bounds(config.actions)
-    span = np.where(high != low, high - low, 1)
-    normalised: NDArray[np.float32] = (2 * (actions - _origin(inputs, config) - low) / span - 1).astype(np.float32)
-    return normalised
+    parts = split(actions, config.robot.actions)
+    normalised = [channel.normalise_action(part - _origin(inputs, channel)) for channel, part in parts]
+    return np.concatenate(normalised, axis=1).astype(np.float32)
 
 
 def start_canvas(image: Image | None, seed: int, config: DreamZeroConfig) -> Tensor:
@@ -88,20 +89,16 @@ def start_canvas(image: Image | None, seed: int, config: DreamZeroConfig) -> Ten
 
 def state_after(actions: NDArray[np.float32], config: DreamZeroConfig) -> dict[str, object]:
     """The readings of a robot that has carried out these actions exactly."""
-    ends = np.cumsum([len(channel.low) for channel in config.actions])
-    parts = np.split(actions[-1].astype(np.float64), ends[:-1])
-    return {channel.key: part for channel, part in zip(config.actions, parts, strict=True)}
+    state_sizes = {channel.key: channel.size for channel in config.robot.state}
+    parts = split(actions[-1].astype(np.float64), config.robot.actions)
+    return {channel.key: part for channel, part in parts if state_sizes.get(channel.key) == channel.size}
 
 
-def _origin(inputs: Values, config: DreamZeroConfig) -> NDArray[np.float64]:
-    """What each action is relative to."""
-    return np.concatenate([_reading(inputs if channel.relative else {}, channel) for channel in config.actions])
+def _origin(inputs: Values, channel: Channel) -> NDArray[np.float64]:
+    """What an action is relative to."""
+    return _reading(inputs if channel.relative else {}, channel)
 
 
 def _reading(inputs: Values, channel: Channel) -> NDArray[np.float64]:
-    reading: NDArray[np.float64] = inputs.get(channel.key, np.zeros(len(channel.low)))
+    reading: NDArray[np.float64] = inputs.get(channel.key, np.zeros(channel.size))
     return reading
-
-
-def _bounds(channels: Sequence[Channel]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    return np.concatenate([each.low for each in channels]), np.concatenate([each.high for each in channels])

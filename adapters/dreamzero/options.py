@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, field_validator, model_validator
+
+from worldsvc.adapters.dreamzero.prompts import PLACEHOLDER
 
 _Pair = Annotated[tuple[float, float], BeforeValidator(lambda text: text.split(",") if isinstance(text, str) else text)]
 
@@ -15,6 +17,15 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     decouple_inference_noise: bool | None = None  # None: as the checkpoint says.
     tokenizer: str | None = None  # A folder or hub id.
     base_model: str | None = None  # Where a checkpoint that holds only a LoRA takes the other weights from.
+    embodiment: str | None = None  # Which of the checkpoint's robots.
+    template: str | None = None  # For the prompt of a robot that the authors' code does not know.
+
+    @field_validator("template")
+    @classmethod
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is not None and PLACEHOLDER not in template:
+            raise ValueError(f"it must have {PLACEHOLDER} where the task goes")
+        return template
 
     @model_validator(mode="before")
     @classmethod

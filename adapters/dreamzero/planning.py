@@ -29,7 +29,7 @@ def plan_session(
     constant = {
         "text_context": itemsize * transformer.text_elements(prompt_tokens, config.text_length),
         "image_context": itemsize * transformer.kv_elements(ImageEncoder.TOKENS),
-        "camera_frames": len(config.cameras) * buffered * 3 * math.prod(config.view_size),
+        "camera_frames": len(config.robot.cameras) * buffered * 3 * math.prod(config.robot.view_size),
     }
     if streaming:
         constant["vae_encoder_cache"] = encoder_cache

@@ -1,10 +1,11 @@
 """From the released files to `Networks`: names, LoRA, and the base model of a checkpoint that holds only a LoRA."""
 
 from functools import partial
+from pathlib import Path, PurePosixPath
 
 import torch
 
-from worldsvc.adapters.dreamzero.config import DreamZeroConfig
+from worldsvc.adapters.dreamzero.config import DreamZeroConfig, read_head, read_training
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.sdk import Repository, Source, StartupError, Weights, Workspace
 from worldsvc.sdk.wan import ImageEncoder, ImageEncoderFile, TextEncoder, TextEncoderFile, VaeFile
@@ -15,16 +16,44 @@ _CLIP = "action_head.image_encoder.model."
 _VAE = "action_head.vae.model."
 _WAN_21 = "Wan-AI/Wan2.1-I2V-14B-480P"
 _WAN_22 = "Wan-AI/Wan2.2-TI2V-5B"
+_RELEASED_BASES = ("DreamZero-AgiBot", "DreamZero-DROID")
 
 
-def list_weights(repository: Repository, config: DreamZeroConfig, base_model: str | None) -> Weights:
-    weights = {
-        name.replace(f"{_DIT}base_model.model.", _DIT).replace(".base_layer.", "."): stored
-        for name, stored in Weights.open(repository, "model.safetensors").items()
-    }
-    if config.lora_only:
-        weights = _list_base(config, base_model) | weights
-    return Weights(weights).with_lora_merged(config.head.lora_alpha, config.head.lora_rank)
+def is_dreamzero(repository: Repository) -> bool:
+    return "action_head_cfg" in repository.settings("config.json")
+
+
+def find_base(repository: Repository, config: DreamZeroConfig, base_model: str | None) -> Repository | None:
+    """The DreamZero checkpoint that a LoRA was trained on. None if it was trained on Wan, or holds every tensor."""
+    trained_on = config.training.pretrained_model_path
+    if not config.training.save_lora_only or not trained_on:
+        return None
+    needed = f"this LoRA was trained on the DreamZero checkpoint {trained_on}"
+    remedy = "name a whole copy of it with --option base_model=FOLDER"
+    location = base_model or _guess_location(repository, trained_on)
+    if location is None:
+        raise StartupError(f"{needed}, which is not here; {remedy}")
+    try:
+        base = Repository(location)
+        is_whole = is_dreamzero(base) and not read_training(base).save_lora_only
+    except StartupError as error:
+        raise StartupError(f"{needed}, and {error}; {remedy}") from error
+    if not is_whole:
+        raise StartupError(f"{needed}, and {location} is not a whole DreamZero checkpoint; {remedy}")
+    return base
+
+
+def list_weights(
+    repository: Repository, config: DreamZeroConfig, base: Repository | None, wan_location: str | None
+) -> Weights:
+    own = _list_own(repository)
+    inherited = Weights()
+    if base is not None:
+        head = read_head(base)
+        inherited = _list_own(base).with_lora_merged(head.lora_alpha, head.lora_rank)
+    elif config.training.save_lora_only:
+        inherited = _list_wan(config, wan_location)
+    return Weights(inherited | own).with_lora_merged(config.head.lora_alpha, config.head.lora_rank)
 
 
 def load_networks(
@@ -59,9 +88,30 @@ def _unread(config: DreamZeroConfig) -> tuple[str, ...]:
     return tuple(_CLIP + part for part in (last_layer, "visual.post_norm.", "visual.head", "log_scale", "textual."))
 
 
-def _list_base(config: DreamZeroConfig, base_model: str | None) -> Weights:
+def _guess_location(repository: Repository, trained_on: str) -> str | None:
+    """The path is one of the training machine. Its folder may lie beside the LoRA's here, or be a release."""
+    name = PurePosixPath(trained_on).name
+    folders = Path(trained_on), Path(repository.source).absolute().parent / name
+    if name and (folder := next((each for each in folders if (each / "config.json").is_file()), None)):
+        return str(folder)
+    return f"GEAR-Dreams/{name}" if name in _RELEASED_BASES else None
+
+
+def _list_own(repository: Repository) -> Weights:
+    """Without the wrappers that training with a LoRA puts into the names."""
+    stored = Weights.open(repository, "model.safetensors")
+    wrapped = f"{_DIT}base_model.model."
+    return Weights({name.replace(wrapped, _DIT).replace(".base_layer.", "."): each for name, each in stored.items()})
+
+
+def _list_wan(config: DreamZeroConfig, location: str | None) -> Weights:
     is_22 = config.vae.is_residual
-    base = Repository(base_model or (_WAN_22 if is_22 else _WAN_21))
+    base = Repository(location or (_WAN_22 if is_22 else _WAN_21))
+    if location is not None and is_dreamzero(base):
+        raise StartupError(
+            f"--option base_model={location} is a DreamZero checkpoint, but this LoRA was trained on Wan: "
+            "its conf.yaml has no pretrained_model_path"
+        )
     needs_other_clip = is_22 and base.find(ImageEncoderFile.NAME) is None  # Wan 2.2's release has no CLIP.
     parts = {
         _DIT: Weights.open(base, "diffusion_pytorch_model.safetensors"),

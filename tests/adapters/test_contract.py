@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from testkit.dreamzero import CHECKPOINT
+from testkit.dreamzero import CHECKPOINT, with_robot
 from testkit.releases import SMALL, write_matrix_game, write_self_forcing
 from testkit.tiny_wan import save_pipeline
 from tests.support.servers import environment
@@ -34,6 +34,11 @@ class TestTabletop(AdapterContract):
 
 class TestDreamZero(AdapterContract):
     model = model_fixture(lambda folder: CHECKPOINT)
+
+
+@pytest.mark.slow
+class TestDreamZeroOnYam(AdapterContract):
+    model = model_fixture(lambda folder: with_robot(folder / "yam", "yam/checkpoint"))
 
 
 class TestWan(AdapterContract):

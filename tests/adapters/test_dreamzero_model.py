@@ -128,10 +128,10 @@ def test_the_benchmarks_baselines_match_the_vectors(keeps_window):
 
 
 def test_prompts_are_read_as_the_authors_read_them():
-    assert prompts.positive("['Wipe {it}', 'other']") == prompts.positive("<COTRAIN>wipe {it}")
-    assert prompts.positive("(" * 5000).endswith("(" * 5000)
+    assert prompts.Wording().positive("['Wipe {it}', 'other']") == prompts.Wording().positive("<COTRAIN>wipe {it}")
+    assert prompts.Wording().positive("(" * 5000).endswith("(" * 5000)
     with pytest.raises(ServiceError, match="prompt: <LAPA>"):
-        prompts.positive("<LAPA> wipe")
+        prompts.Wording().positive("<LAPA> wipe")
 
 
 @pytest.fixture

@@ -85,4 +85,6 @@ class PuppetAdapter(Adapter):
         return MemoryPlan({}, {"count": STATE_BYTES}, STATE_BYTES, {}, 0)
 
     def load(self, device, dtype, workspace):
+        while self._repository.on_disk("closed"):
+            time.sleep(0.01)
         return Puppet()

@@ -73,6 +73,10 @@ class Engine:
         """Waits until they have been loaded once, and the stored sessions are known."""
         return await self.pool.until(lambda: self.pool.models)
 
+    async def described_models(self) -> list[Description]:
+        """Waits only until their configurations have been read, which is long before they are loaded."""
+        return await self.pool.until(lambda: self.pool.models or self.pool.described_models)
+
     async def model(self, name: str | None, suits: Callable[[Description], object] = bool) -> Description:
         """If none is named, the first that suits, or else the first."""
         models = await self.models()

@@ -90,6 +90,13 @@ class WorkerInfo(Message):
 
 
 @dataclass(frozen=True)
+class Described(Interim):
+    """A worker has read the configurations, and goes on to load the weights."""
+
+    models: list[Description]
+
+
+@dataclass(frozen=True)
 class Start(Request[WorkerInfo]):
     """The first request: load the models."""
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgpack
@@ -36,22 +36,39 @@ def pack(message: object) -> bytes:
     return packed
 
 
-def unpack(data: bytes, trusted: bool = False) -> Any:
+def pack_reply(message: object, has_text_keys: bool) -> bytes:
+    """Each array is one map that both OpenPI's codec and the msgpack-numpy package can read.
+
+    With `has_text_keys`, so can a codec that writes those keys as text. The map then holds the data twice.
+    """
+
+    def encode(value: object) -> object:
+        entries = encode_value(value)
+        if b"__ndarray__" in entries:
+            entries |= {b"nd": True, b"type": entries[b"dtype"], b"kind": b""}
+        as_text = {key.decode(): each for key, each in entries.items() if has_text_keys}
+        return dict([*entries.items(), *as_text.items()])
+
+    packed: bytes = msgpack.packb(message, default=encode)
+    return packed
+
+
+def unpack(data: bytes, trusted: bool = False, on_text_keys: Callable[[], None] = lambda: None) -> Any:
     """Arrays come back read-only. Raises `ServiceError`, naming the field where one is at fault."""
     if not trusted:
         count_values(data, MAX_VALUES, MAX_DEPTH)
     with _reading():
         value = msgpack.unpackb(data)
     try:
-        return _decode(value, "message")
+        return _decode(value, "message", on_text_keys)
     except ServiceError as error:
         raise MessageError(error, value if isinstance(value, dict) else {}) from None
 
 
-def unpack_map(data: bytes | str) -> dict[Any, Any]:
+def unpack_map(data: bytes | str, on_text_keys: Callable[[], None] = lambda: None) -> dict[Any, Any]:
     if isinstance(data, str):
         raise ServiceError(Code.BAD_MESSAGE, "expected a binary frame with a msgpack map; got a text frame")
-    message = unpack(data)
+    message = unpack(data, on_text_keys=on_text_keys)
     if not isinstance(message, dict):
         raise ServiceError(Code.BAD_MESSAGE, f"the message must be a msgpack map, not {type(message).__name__}")
     return message
@@ -104,11 +121,13 @@ def encode_value(value: object) -> dict[bytes, object]:
     return {b"__ndarray__": True, b"data": data, b"dtype": value.dtype.str, b"shape": value.shape}
 
 
-def _decode(value: Any, field: str) -> Any:
+def _decode(value: Any, field: str, on_text_keys: Callable[[], None]) -> Any:
     if not isinstance(value, dict | list):
         return value
     if isinstance(value, list):
-        return [_decode(item, field) for item in value]
+        return [_decode(item, field, on_text_keys) for item in value]
+    if "data" in value and not value.keys().isdisjoint(("__ndarray__", "__npgeneric__", "nd")):
+        on_text_keys()
     entries = {key.decode("latin-1") if isinstance(key, bytes) else key: item for key, item in value.items()}
     if "__ndarray__" in entries:
         return _array(entries, "dtype", field)
@@ -116,7 +135,7 @@ def _decode(value: Any, field: str) -> Any:
         return _scalar(entries, field)
     if {"nd", "type", "data"} <= entries.keys():  # The form of the msgpack-numpy package.
         return _array(entries, "type", field) if entries["nd"] else _array(entries | {"shape": []}, "type", field)[()]
-    return {key: _decode(item, key if _is_name(key) else brief(key)) for key, item in entries.items()}
+    return {key: _decode(item, key if _is_name(key) else brief(key), on_text_keys) for key, item in entries.items()}
 
 
 def _is_name(key: str) -> bool:

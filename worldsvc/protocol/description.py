@@ -39,6 +39,7 @@ class Field(BaseModel, frozen=True):
     per_frame: bool = False  # Numbers may also come as one row of `shape` for each frame of the chunk.
     controls: tuple[Control, ...] = ()  # One for each number along the last axis.
     one_hot: bool = False  # Exactly one of the `keys` is down: the first, if none is given.
+    default: str = ""  # For the `prompt`: what a session or a robot's request without one gets.
 
 
 class Mode(BaseModel, frozen=True):
@@ -49,6 +50,10 @@ class Mode(BaseModel, frozen=True):
     outputs: dict[str, Field]
     ignored: tuple[str, ...] = ()  # Keys that clients customarily send and the model does not read.
     policy: Policy = Policy()  # For a mode that gives `actions`.
+
+    @property
+    def default_prompt(self) -> str:
+        return self.inputs["prompt"].default if "prompt" in self.inputs else ""
 
     @model_validator(mode="after")
     def _check_policy(self) -> Self:

@@ -20,6 +20,7 @@ from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.loading import tensors_of
 from worldsvc.ipc.channel import Channel
 from worldsvc.ipc.messages import (
+    Described,
     Done,
     Failure,
     GetStats,
@@ -76,7 +77,7 @@ class WorkerMain:
         call, start = first
         assert isinstance(start, Start)
         try:
-            split = self._load(start)
+            split = self._load(call, start)
         except StartupError as error:
             self._channel.send(call, Failure(Code.UNAVAILABLE, str(error)))
             threading.Event().wait()  # To end now would make the other ranks fail first, and for no stated reason.
@@ -158,7 +159,7 @@ class WorkerMain:
         }
         return WorkerStats(devices={str(self._device): report})
 
-    def _load(self, start: Start) -> "SplitNetworks | None":
+    def _load(self, call: int, start: Start) -> "SplitNetworks | None":
         settings = Settings.model_validate(start.settings)
         folder = Path(start.folder)
         if not folder.is_dir():
@@ -168,6 +169,7 @@ class WorkerMain:
         devices.prepare(device, dtype)
         self._device = device
         adapters = find_adapters(settings.models, settings.option)
+        self._channel.send(call, Described([adapter.describe() for adapter in adapters]))
         split = _join_group(settings, start, device)
         try:
             if split is None or start.rank == 0:

@@ -10,6 +10,7 @@ from worldsvc.engine.conditions import Signal
 from worldsvc.engine.workers.launching import Launcher, LocalLauncher
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
 from worldsvc.engine.workers.replica import Replica
+from worldsvc.ipc.messages import Described, Interim
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import StartupError
 from worldsvc.settings import Settings
@@ -29,6 +30,7 @@ class Pool:
         self._running: list[asyncio.Task[None]] = []
         self.replicas: list[Replica] = []
         self.models: list[Description] = []  # Empty until the first workers are up, and the stored sessions known.
+        self.described_models: list[Description] = []
         self.stopping = False
 
     @property
@@ -91,8 +93,14 @@ class Pool:
     def _add(self, is_required: bool) -> None:
         number = len(self.replicas)
         replica = Replica(number, folder_of(self._folder, number), self._settings, self._on_worker_change)
+        replica.on_news = self._on_news
         self.replicas.append(replica)
         self._running.append(asyncio.create_task(replica.run(self._launcher, is_required)))
+
+    def _on_news(self, news: Interim) -> None:
+        if isinstance(news, Described):
+            self.described_models = news.models
+            self.announce()
 
     def _on_worker_change(self, replica: Replica) -> None:
         self._on_change(replica)

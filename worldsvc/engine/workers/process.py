@@ -41,7 +41,9 @@ class WorkerProcess:
         self._listener = asyncio.create_task(self._listen(reader))
 
     @classmethod
-    async def start(cls, links: list[Link], settings: Settings, folder: Path, serves: bool = True) -> Self:
+    async def start(
+        cls, links: list[Link], settings: Settings, folder: Path, serves: bool = True, hear: OnInterim | None = None
+    ) -> Self:
         """Returns the leader, once the models are loaded. If it raises, the processes have been ended."""
         ranks: list[Self] = []
         try:
@@ -49,7 +51,7 @@ class WorkerProcess:
                 reader, writer = await asyncio.open_connection(sock=link.connection, limit=_READ_BUFFER_BYTES)
                 ranks.append(cls(link, reader, writer))
             ranks[0].ranks = list(ranks)
-            await ranks[0]._load_all(settings, folder, serves)
+            await ranks[0]._load_all(settings, folder, serves, hear)
         except BaseException:
             for link in links[len(ranks) :]:
                 link.abandon()
@@ -98,7 +100,7 @@ class WorkerProcess:
     async def stop(self) -> None:
         await _stop(self.ranks)
 
-    async def _load_all(self, settings: Settings, folder: Path, serves: bool) -> None:
+    async def _load_all(self, settings: Settings, folder: Path, serves: bool, hear: OnInterim | None) -> None:
         rendezvous = folder / f"rendezvous-{secrets.token_hex(8)}"
         loading = []
         for number, rank in enumerate(self.ranks):
@@ -112,7 +114,7 @@ class WorkerProcess:
                 workers_on_host=rank.link.sharing.host,
                 serves=serves,
             )
-            loading.append(asyncio.create_task(rank._load(start)))
+            loading.append(asyncio.create_task(rank._load(start, hear)))
         try:
             await asyncio.gather(*loading)
         finally:
@@ -120,9 +122,9 @@ class WorkerProcess:
                 task.cancel()
             delete(rendezvous)
 
-    async def _load(self, start: Start) -> None:
+    async def _load(self, start: Start, hear: OnInterim | None) -> None:
         try:
-            self.info = await self.call(start)
+            self.info = await self.call(start, hear)
         except WorkerGoneError as error:
             await self.stop()
             status = await self.link.process.wait()

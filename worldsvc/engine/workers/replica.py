@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from worldsvc.engine.workers.launching import Launcher
-from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
+from worldsvc.engine.workers.process import OnInterim, WorkerGoneError, WorkerProcess
 from worldsvc.ipc.messages import Ping, SyncJournals, WorkerInfo
 from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.settings import Settings
@@ -32,6 +32,7 @@ class Replica:
         self.folder = folder
         self._settings = settings
         self._on_change = on_change
+        self.on_news: OnInterim | None = None  # From a worker that is loading.
         self._pinged_at: float | None = None  # While a ping is unanswered.
         self.current: WorkerProcess | None = None
         self.starts = 0
@@ -63,7 +64,7 @@ class Replica:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             links = await launcher.launch(self.number)
-            return await WorkerProcess.start(links, self._settings, self.folder)
+            return await WorkerProcess.start(links, self._settings, self.folder, hear=self.on_news)
         except StartupError:
             raise
         except Exception as error:  # Such as too few descriptors or processes. It must not end the other workers.

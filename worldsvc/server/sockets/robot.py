@@ -8,10 +8,11 @@ from starlette.websockets import WebSocket
 
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.session import Result
-from worldsvc.protocol.codec import pack, unpack_map
+from worldsvc.protocol.codec import pack
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import ServiceError, as_service_error, bad_input, brief
 from worldsvc.server.sockets.inputs import validated
+from worldsvc.server.sockets.robot_keys import RobotKeys
 from worldsvc.server.sockets.robot_sessions import MODE, RobotSessions, read_id
 from worldsvc.server.sockets.socket import Socket
 
@@ -28,6 +29,7 @@ class RobotConnection(ABC):
         self._socket = socket
         self._model = model
         self._sessions = RobotSessions(engine, model, socket.owner, lambda: socket.connected)
+        self._keys = RobotKeys(model.modes[MODE].inputs)
         self._previous_cycle_ms: float | None = None
 
     @classmethod
@@ -35,7 +37,7 @@ class RobotConnection(ABC):
         engine: Engine = websocket.app.state.engine
         async with Socket.accept(websocket) as socket:
             wanted = websocket.query_params.get("model")
-            models = [model for model in await engine.models() if model.robot_metadata is not None]
+            models = [model for model in await engine.described_models() if model.robot_metadata is not None]
             if model := next((model for model in models if wanted in (None, model.name)), None):
                 await cls(engine, socket, model)._converse()
             else:
@@ -44,13 +46,14 @@ class RobotConnection(ABC):
                 await socket.close(1011)
 
     async def _converse(self) -> None:
-        await self._socket.send(pack(self._model.robot_metadata))
+        await self._socket.send(self._socket.pack(self._model.robot_metadata))
         cycle_start = time.perf_counter()
         try:
             async for message in self._socket:
+                await self._engine.models()  # They may still be loading.
                 try:
                     if not (self._ignores_text and isinstance(message, str)):
-                        await self._on_request(unpack_map(message))
+                        await self._on_request(self._socket.unpack(message))
                 except Exception as error:
                     refusal = as_service_error(error)
                     self._engine.metrics.refusals.labels(refusal.code).inc()
@@ -73,10 +76,11 @@ class RobotConnection(ABC):
         started = time.perf_counter()
         session_id = None if request.get("session_id") is None else read_id(request["session_id"])
         _check_sampling_params(request.get("sampling_params"), self._model)
+        request = self._keys.translate(request)
         async with validated(request, self._model.modes[MODE].inputs, self._socket, is_step=True) as inputs:
             result = await self._sessions.step(session_id, inputs)
         infer_ms = 1000 * (time.perf_counter() - started)
-        await self._socket.send(pack(self._reply(request, result, infer_ms)))
+        await self._socket.send(self._socket.pack(self._reply(request, result, infer_ms)))
 
     @abstractmethod
     def _reply(self, request: dict[str, Any], result: Result, infer_ms: float) -> object: ...
@@ -93,7 +97,8 @@ class OpenPiConnection(RobotConnection):
     """OpenPI's exchange, and that of RoboArena and DreamZero, whose requests carry an `endpoint`."""
 
     def _reply(self, request: dict[str, Any], result: Result, infer_ms: float) -> object:
-        if "endpoint" in request and self._engine.settings.robot_reply == "array" and len(result.outputs) == 1:
+        is_authors_client = "endpoint" in request and not self._keys.counts_from_one
+        if is_authors_client and self._engine.settings.robot_reply == "array" and len(result.outputs) == 1:
             return result.outputs["actions"]
         timing = {"infer_ms": infer_ms}
         if self._previous_cycle_ms is not None:

@@ -42,6 +42,8 @@ class RobotSessions:
             if session is None:
                 session = await self._open(name, transient=session_id is None)
                 is_new = True
+            if name not in self._used:
+                self._let_go_of_earlier_sessions()
             self._used[name] = session
             session.users.add(self)
             return await self._step(session, inputs)
@@ -60,9 +62,16 @@ class RobotSessions:
                 await self._engine.close(session, "was reset")
 
     async def disconnect(self) -> None:
-        for session in self._used.values():
-            self._engine.leave(session, self)
+        self._let_go_of_earlier_sessions()
         await self.reset([self._own_id])
+
+    def _let_go_of_earlier_sessions(self) -> None:
+        """An evaluator takes a new id for each episode, and never resets. An id that comes again is held again."""
+        for name, session in list(self._used.items()):
+            if self in session.users:
+                self._engine.leave(session, self)
+            elif session.ended:
+                del self._used[name]
 
     async def _open(self, name: str, transient: bool) -> Session:
         metadata = SessionMetadata(
@@ -96,7 +105,8 @@ class RobotSessions:
             if not was_sent and metadata.token in (digest, hashlib.sha256(packed).hexdigest()):
                 result = await stepping.recall(self._engine, session)
             else:
-                step = stepping.Step(inputs, inputs.get("prompt", ""), input=metadata.steps, token=digest)
+                prompt = inputs.get("prompt", session.mode.default_prompt)
+                step = stepping.Step(inputs, prompt, input=metadata.steps, token=digest)
                 result = await stepping.advance(self._engine, session, step)
             if self._is_connected() and not session.ended:
                 receipts.record(session.key, session.metadata.change)

@@ -174,7 +174,7 @@ class SessionRequests:
                 model=model.name,
                 mode=mode,
                 created_at=time.time(),
-                prompt=request.prompt,
+                prompt=request.prompt if "prompt" in request.model_fields_set else model.modes[mode].default_prompt,
                 seed=request.seed,
             )
             # The same request may have come on another connection while this one was validated.

@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket
 
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol import messages
-from worldsvc.protocol.codec import MAX_MESSAGE_BYTES, MessageError, pack, unpack_map
+from worldsvc.protocol.codec import MAX_MESSAGE_BYTES, MessageError, pack
 from worldsvc.protocol.errors import Code, ServiceError, as_service_error, brief
 from worldsvc.server.sockets.session_requests import SessionRequests
 from worldsvc.server.sockets.socket import Socket
@@ -64,7 +64,7 @@ class _Connection:
         arrived_at = time.monotonic()
         message: dict[str, Any] = {}
         try:
-            message = unpack_map(data)
+            message = self._socket.unpack(data)
             request = messages.read_request(message)
             async with self._in_order(request):
                 reply = await self._requests.handle(request, arrived_at)
@@ -100,4 +100,4 @@ class _Connection:
         echoed = {key: request[key] for key, kind in kinds.items() if isinstance(request.get(key), kind)}
         if len(echoed.get("session", "")) > messages.MAX_ID_CHARACTERS:
             del echoed["session"]
-        await self._socket.send(pack(echoed | reply))
+        await self._socket.send(self._socket.pack(echoed | reply))

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.frames import CloseCode
 
 from worldsvc.engine.workers.process import WorkerGoneError
+from worldsvc.protocol.codec import pack_reply, unpack_map
 from worldsvc.server.access import SUBPROTOCOL
 from worldsvc.server.sockets.pings import EXTENSION, PingingWebSocket
 
@@ -22,6 +24,7 @@ class Socket:
         self.owner = str(websocket.state.owner)
         self.connected = True
         self.was_lost = False  # It ended without a goodbye, so its client is likely to come back.
+        self._writes_text_keys = False  # In the maps of its arrays.
         self._received: asyncio.Queue[bytes | str | None] = asyncio.Queue(_READ_AHEAD)
         self._sending = asyncio.Lock()
 
@@ -41,6 +44,13 @@ class Socket:
     async def __aiter__(self) -> AsyncIterator[bytes | str]:
         while (message := await self._received.get()) is not None:
             yield message
+
+    def unpack(self, message: bytes | str) -> dict[Any, Any]:
+        return unpack_map(message, on_text_keys=lambda: setattr(self, "_writes_text_keys", True))
+
+    def pack(self, reply: object) -> bytes:
+        """So that the client can read it with the codec that it writes in."""
+        return pack_reply(reply, self._writes_text_keys)
 
     async def send(self, message: bytes | str) -> None:
         """Sending to a client that has gone does nothing: the end of its messages is how that shows."""

@@ -105,7 +105,7 @@ class Subscription:
             self._metrics.input_to_frame.labels(self._session.model.name).observe(latency)
         if is_whole:
             self._window.note_sent()
-        await self._socket.send(pack(message | {"skipped_chunks": self._backlog.skipped}))
+        await self._socket.send(self._socket.pack(message | {"skipped_chunks": self._backlog.skipped}))
         if is_whole and not self._request.acknowledges:
             self._socket.ping(partial(self.acknowledge, self._window.sent))
 

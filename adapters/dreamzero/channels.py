@@ -1,0 +1,70 @@
+"""The named parts of a robot's state and actions, and how each is normalised."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Normalisation: TypeAlias = Literal["q99", "min_max", "mean_std", "binary", "scale"]
+_Float = TypeVar("_Float", np.float32, np.float64)
+
+# The two statistics that each normalisation reads.
+STATISTICS = {"q99": ("q01", "q99"), "min_max": ("min", "max"), "mean_std": ("mean", "std"), "scale": ("min", "max")}
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str  # As in the checkpoint, such as `action.joint_position`.
+    key: str  # Under which a request has the state of that name.
+    size: int
+    normalisation: Normalisation | None
+    statistics: tuple[tuple[float, ...], ...]
+    relative: bool = False  # The model gives the difference from that state.
+
+    def normalise_state(self, state: NDArray[np.float64]) -> NDArray[np.float64]:
+        if self.normalisation == "binary":
+            return (state > 0.5).astype(np.float64)
+        if self.normalisation is None:
+            return state
+        first, second = np.array(self.statistics)
+        match self.normalisation:
+            case "q99":
+                return np.where(second != first, self.normalise_action(state), state).clip(-1, 1)
+            case "min_max":
+                return np.where(second != first, self.normalise_action(state), 0).clip(-1, 1)
+            case "mean_std":
+                return np.where(second != 0, self.normalise_action(state), state)
+            case "scale":
+                largest = np.maximum(np.abs(first), np.abs(second))
+                return np.where(largest != 0, state / _unless_zero(largest), 0)
+
+    def restore_action(self, normalised: NDArray[np.float32]) -> NDArray[np.float32]:
+        """In float32, as the authors do it."""
+        if self.normalisation == "binary":
+            return (normalised > 0.5).astype(np.float32)
+        if self.normalisation is None:
+            return normalised
+        first, second = np.array(self.statistics, np.float32)
+        if self.normalisation == "mean_std":
+            return np.asarray(normalised * second + first)
+        return np.asarray((normalised + 1) / 2 * (second - first) + first)
+
+    def normalise_action(self, action: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The inverse of `restore_action`."""
+        if self.normalisation in ("binary", None):
+            return action
+        first, second = np.array(self.statistics)
+        if self.normalisation == "mean_std":
+            return np.asarray((action - first) / _unless_zero(second))
+        return np.asarray(2 * (action - first) / _unless_zero(second - first) - 1)
+
+
+def split(rows: NDArray[_Float], channels: tuple[Channel, ...]) -> list[tuple[Channel, NDArray[_Float]]]:
+    """Each channel with its columns. Further columns are dropped."""
+    ends = np.cumsum([channel.size for channel in channels])
+    return list(zip(channels, np.split(rows, ends, axis=-1), strict=False))
+
+
+def _unless_zero(divisor: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.where(divisor != 0, divisor, 1)
