@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, field_validato
 
 from worldsvc.adapters.wan.schedules import FASTWAN_TIMESTEPS, TURBOWAN_I2V_TIMESTEPS, TURBOWAN_TIMESTEPS
 from worldsvc.sdk import Repository, StartupError, parse_config
-from worldsvc.sdk.wan import WAN_21_VAE, TransformerConfig, VaeConfig
+from worldsvc.sdk.wan import TransformerConfig, VaeConfig
 
 PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline", "WanImageToVideoDmdPipeline")
 
@@ -59,35 +59,6 @@ class _Transformer(BaseModel):
             in_dim=self.in_channels,
             out_dim=self.out_channels or self.in_channels,
             **self.model_dump(include={"ffn_dim", "num_layers", "freq_dim", "text_dim", "image_dim", "eps"}),
-        )
-
-
-class _Vae(BaseModel):
-    base_dim: PositiveInt = 96
-    decoder_base_dim: PositiveInt | None = None
-    z_dim: PositiveInt = 16
-    dim_mult: tuple[PositiveInt, ...] = WAN_21_VAE.dim_mult
-    num_res_blocks: PositiveInt = 2
-    attn_scales: tuple[()] = ()
-    temperal_downsample: tuple[bool, ...] = WAN_21_VAE.halves_time
-    latents_mean: tuple[float, ...] = WAN_21_VAE.latents_mean
-    latents_std: tuple[float, ...] = WAN_21_VAE.latents_std
-    is_residual: bool = False
-    patch_size: PositiveInt | None = None
-
-    def resolve(self) -> VaeConfig:
-        halves_time = self.temperal_downsample
-        if len(halves_time) != len(self.dim_mult) - 1 or sum(halves_time) != 2:
-            raise StartupError("vae/config.json: temperal_downsample must halve time twice, with an entry a stage")
-        if not self.z_dim == len(self.latents_mean) == len(self.latents_std):
-            raise StartupError("vae/config.json: latents_mean and latents_std must have z_dim entries")
-        return VaeConfig(
-            decoder_base_dim=self.decoder_base_dim or self.base_dim,
-            halves_time=halves_time,
-            patch_size=self.patch_size or 1,
-            **self.model_dump(
-                include={"base_dim", "dim_mult", "num_res_blocks", "latents_mean", "latents_std", "is_residual"}
-            ),
         )
 
 
@@ -144,7 +115,7 @@ def read_config(repository: Repository, options: Options) -> WanConfig:
         raise StartupError("model_index.json has a boundary_ratio but no transformer_2")
     folders = ("transformer", "transformer_2") if two_experts else ("transformer",)
     experts = {folder: read(_Transformer, f"{folder}/config.json").resolve(is_turbo) for folder in folders}
-    vae = read(_Vae, "vae/config.json").resolve()
+    vae = VaeConfig.from_diffusers(repository.document("vae/config.json"))
     first = experts["transformer"]
     image: Literal["channels", "first_frame"] | None = None
     if first.in_dim > vae.z_dim:

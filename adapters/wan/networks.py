@@ -1,6 +1,5 @@
 """A Wan pipeline's networks, and where diffusers' files keep their parameters."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -62,15 +61,7 @@ def _renamer(folder: str, config: WanConfig, weights: Weights) -> Callable[[str]
     if folder == "vae":
         return config.vae.diffusers_name
     if folder == "text_encoder":
-        return partial(_text_name, weights)
+        return partial(TextEncoder.transformers_name, stored=weights)
     if folder == "image_encoder":  # Older releases of transformers, and the class with a projection, add a prefix.
         return lambda name: name if name in weights else f"vision_model.{name}"
     return WanTransformer.diffusers_name
-
-
-def _text_name(weights: Weights, name: str) -> str:
-    """The two names of the token table are tied, and a file may hold either."""
-    name = name.removeprefix("umt5.")
-    if not re.fullmatch(r"(shared|encoder\.embed_tokens)\.weight", name):
-        return name
-    return "encoder.embed_tokens.weight" if "encoder.embed_tokens.weight" in weights else "shared.weight"

@@ -21,6 +21,8 @@ from worldsvc.adapters.dreamzero import networks as dreamzero_networks
 from worldsvc.adapters.dreamzero import weights as dreamzero_weights
 from worldsvc.adapters.dreamzero.adapter import DreamZeroAdapter
 from worldsvc.adapters.dreamzero.config import read_config
+from worldsvc.adapters.lingbot_va import networks as lingbot_networks
+from worldsvc.adapters.lingbot_va.adapter import LingBotAdapter
 from worldsvc.adapters.matrix_game import presets as matrix_game
 from worldsvc.adapters.matrix_game.actions import ActionConfig, ActionModule
 from worldsvc.adapters.matrix_game.adapter import MatrixGameAdapter
@@ -33,7 +35,7 @@ from worldsvc.diffusion.encoders.clip import ClipConfig, ImageEncoder
 from worldsvc.diffusion.encoders.text import TextConfig, TextEncoder
 from worldsvc.diffusion.transformer.model import TransformerConfig, WanTransformer
 from worldsvc.diffusion.vae import WanVae
-from worldsvc.diffusion.vae.config import WAN_21
+from worldsvc.diffusion.vae.config import WAN_21, WAN_22
 from worldsvc.diffusion.vae.names import native_name
 from worldsvc.protocol.parsing import parse
 from worldsvc.protocol.sizes import parse_size
@@ -210,6 +212,38 @@ class Wan(RandomAdapter, WanAdapter):
             network = wan_networks.Networks(self._config).get_submodule(folder)
         rename = wan_networks._renamer(folder, self._config, {})
         return shapes_of(network, lambda name, shape: rename(name))
+
+
+class LingBot(RandomAdapter, LingBotAdapter):
+    class Options(LingBotAdapter.Options, Reductions, frozen=True):
+        pass
+
+    preset: Mapping[str, str] = {"robot": "robotwin"}
+
+    def _fill(self, files: RandomRepository) -> None:
+        files.documents |= {
+            "transformer/config.json": {"num_layers": self._reductions.layers or 30},
+            "vae/config.json": asdict(WAN_22) | {"z_dim": WAN_22.z_dim},
+            "text_encoder/config.json": self._reductions.text.for_transformers().to_dict(),
+        }
+        files.add_weights(
+            {
+                f"transformer/{lingbot_networks.DIFFUSERS_FILE}": self._transformer_shapes,
+                f"vae/{lingbot_networks.DIFFUSERS_FILE}": self._vae_shapes,
+                "text_encoder/model.safetensors": self._text_shapes,
+            }
+        )
+
+    def _transformer_shapes(self) -> Shapes:
+        networks = self.outline()
+        video = shapes_of(networks.transformer, lingbot_networks.locate_in_transformer)
+        return video | shapes_of(networks.actions, lingbot_networks.locate_action_layer)
+
+    def _vae_shapes(self) -> Shapes:
+        return shapes_of(self.outline().vae, lambda name, shape: WAN_22.diffusers_name(name))
+
+    def _text_shapes(self) -> Shapes:
+        return shapes_of(self.outline().text_encoder, lambda name, shape: TextEncoder.transformers_name(name, ()))
 
 
 def _transformer_shapes(sizes: TransformerConfig) -> Shapes:

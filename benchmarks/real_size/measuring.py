@@ -104,7 +104,7 @@ def _fill_the_card(driver: Driver, result: Result) -> None:
         step = partial(driver.step, range(session, session + 1), _PROMPT)
         driver.open(session, _PROMPT)
         for _ in range(result.case.steps - 1):
-            step()
+            step(only_fills=True)
         result.crowded = count(step)
         result.alone = result.alone or result.crowded
     driver.step(range(result.admitted), _LONGEST_PROMPT)

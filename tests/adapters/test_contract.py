@@ -9,8 +9,10 @@ import pytest
 from testkit.dreamzero import CHECKPOINT, with_robot
 from testkit.releases import SMALL, write_matrix_game, write_self_forcing
 from testkit.tiny_wan import save_pipeline
-from tests.support.servers import environment
+from tests.support.servers import ROOT, environment
 from worldsvc.testing import AdapterContract
+
+LINGBOT = ROOT / "tests/data/lingbot-va"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -39,6 +41,12 @@ class TestDreamZero(AdapterContract):
 @pytest.mark.slow
 class TestDreamZeroOnYam(AdapterContract):
     model = model_fixture(lambda folder: with_robot(folder / "yam", "yam/checkpoint"))
+
+
+@pytest.mark.slow
+class TestLingBot(AdapterContract):
+    model = model_fixture(lambda folder: LINGBOT / "checkpoint")
+    options: ClassVar = {"robot": str(LINGBOT / "options/robot.json")}
 
 
 class TestWan(AdapterContract):

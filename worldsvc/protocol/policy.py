@@ -20,6 +20,8 @@ class Policy(BaseModel, frozen=True):
     # The camera frames that a step takes: those of so many ticks ago, oldest first,
     frame_ages: tuple[NonNegativeInt, ...] = ()
     frame_stride: PositiveInt = 1  # or else those since the last step, so many ticks apart.
+    step_multiple: PositiveInt = 1  # Steps must lie a multiple of so many ticks apart.
+    reads_executed: bool = False  # A step takes the input `executed`: the actions carried out since the last step.
 
     # What the model does with the actions that a robot has promised to carry out while it waits for the answer.
     promises: Literal["ignored", "held", "imagined"] = "ignored"

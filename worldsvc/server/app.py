@@ -16,7 +16,8 @@ from worldsvc.server.access import Access
 from worldsvc.server.http_errors import error_response
 from worldsvc.server.openapi import openapi_document
 from worldsvc.server.rest import audio, images, loras, models, transfers, videos
-from worldsvc.server.sockets.robot import OmniConnection, OpenPiConnection
+from worldsvc.server.sockets.lingbot import RootConnection
+from worldsvc.server.sockets.robot import OmniConnection
 from worldsvc.server.sockets.session_socket import serve_session_socket
 
 
@@ -31,7 +32,7 @@ def create_app(engine: Engine, jobs: JobQueue, stats: StatsCollector) -> Starlet
 
     app = Starlette(
         routes=[
-            WebSocketRoute("/", OpenPiConnection.serve),
+            WebSocketRoute("/", RootConnection.serve),
             WebSocketRoute("/v1/realtime/robot/openpi", OmniConnection.serve),
             WebSocketRoute("/v1/session", serve_session_socket),
             Route("/openapi.json", openapi),

@@ -121,8 +121,13 @@ class AdapterContract:
                 if (value := getattr(chunk, name)) is None:
                     assert name not in outputs or not outputs[name].required
                 else:
-                    shape = value.shape[1:] if name == "frames" else value.shape  # The number of frames may vary.
-                    assert shape == outputs[name].shape
+                    described = outputs[name].shape
+                    if name == "frames":  # Their number may vary.
+                        assert value.shape[1:] == described
+                    elif chunk.index == 0:  # The first latent frame may take the place of some actions.
+                        assert value.shape[1:] == described[1:] and value.shape <= described
+                    else:
+                        assert value.shape == described
 
     def test_the_plan_bounds_what_a_session_holds(self, _served: _Served, _episodes: list[_Episode]) -> None:
         plan = _served.plan

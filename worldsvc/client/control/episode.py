@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from worldsvc.client.connection import Message
 from worldsvc.client.control.delay import Delay
-from worldsvc.client.control.frames import FrameHistory
+from worldsvc.client.control.frames import MOST_TICKS, FrameHistory
 from worldsvc.client.control.steps import StepPipeline
 from worldsvc.protocol.description import Mode
 from worldsvc.protocol.errors import Code, ServiceError
@@ -59,6 +59,7 @@ class Episode:
         self._plan: deque[Action] = deque()  # From this tick on.
         self._idle_ticks: set[int] = set()  # Those on which it has promised to stand still.
         self._last: Action = np.zeros(0, np.float32)
+        self._executed: deque[Action] = deque(maxlen=MOST_TICKS)  # Since the last request.
         self.requests: deque[_Request] = deque()  # Those that are not answered yet.
         self._asked_at = 0
 
@@ -97,6 +98,7 @@ class Episode:
         is_held = not self._plan or self.now in self._idle_ticks
         self._idle_ticks.discard(self.now)
         self._last = self._plan.popleft() if self._plan else self._policy.safe_action(self._last)
+        self._executed.append(self._last)
         return self._last.copy(), is_held
 
     def end(self) -> None:
@@ -121,7 +123,8 @@ class Episode:
     @property
     def _unit(self) -> int:
         """Requests lie a multiple of so many ticks apart, which keeps the frames in the history evenly spaced."""
-        return self.chunk_rows if self._policy.promises == "imagined" else self._policy.frame_stride
+        policy = self._policy
+        return self.chunk_rows if policy.promises == "imagined" else math.lcm(policy.frame_stride, policy.step_multiple)
 
     @property
     def _interval(self) -> int:
@@ -149,6 +152,7 @@ class Episode:
         answer = asyncio.run_coroutine_threadsafe(self._steps.step(self._fields(inputs, control)), self._event_loop)
         self.requests.append(_Request(self.now, self.now + rows, self._prompt, answer))
         self._asked_at = self.now
+        self._executed.clear()
         if self._prompt is not None:
             self._sent_prompt = self._prompt
 
@@ -166,6 +170,8 @@ class Episode:
 
     def _fields(self, inputs: dict[str, Any], control: dict[str, Any]) -> dict[str, Any]:
         others = {name: copy.deepcopy(value) for name, value in inputs.items() if name not in self._cameras}
+        if self._policy.reads_executed and self._executed:
+            others["executed"] = np.stack(self._executed)
         frames = self._frames.for_step(self.now - self._asked_at)
         return {"inputs": others | frames, "prompt": self._prompt, "control": control}
 

@@ -2,6 +2,7 @@
 
 import copy
 import html
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -87,6 +88,14 @@ class TextEncoder(nn.Module):
     def native_name(name: str) -> str:
         """A parameter's name in Wan's own files."""
         return renamed(name, _NATIVE_NAMES)
+
+    @staticmethod
+    def transformers_name(name: str, stored: Collection[str]) -> str:
+        """A parameter's name in transformers' files. They may hold the token table under either of two names."""
+        name = name.removeprefix("umt5.")
+        if name not in ("shared.weight", "encoder.embed_tokens.weight"):
+            return name
+        return "encoder.embed_tokens.weight" if "encoder.embed_tokens.weight" in stored else "shared.weight"
 
 
 class PromptTokenizer:

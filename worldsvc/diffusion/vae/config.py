@@ -3,7 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from pydantic import BaseModel, PositiveInt
+
 from worldsvc.diffusion.vae import names
+from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.parsing import parse
 
 # How many tensors of four full-size frames the largest stage holds at once, rounded up: its input, a unit's input, and
 # a convolution's input with its history and its result. Wan 2.2 also holds a shortcut around the stage.
@@ -24,6 +28,11 @@ class VaeConfig:
     halves_time: tuple[bool, ...] = (False, True, True)  # For each encoder stage but the last.
     is_residual: bool = False  # The 2.2 layout: a shortcut around each stage.
     patch_size: int = 1
+
+    @staticmethod
+    def from_diffusers(settings: object) -> "VaeConfig":
+        """From the content of a `vae/config.json`."""
+        return parse(_DiffusersConfig, settings, "vae/config.json").resolve()
 
     @property
     def z_dim(self) -> int:
@@ -108,3 +117,32 @@ _STD_22 = (
 
 WAN_21 = VaeConfig(96, 96, _MEAN_21, _STD_21)
 WAN_22 = VaeConfig(160, 256, _MEAN_22, _STD_22, is_residual=True, patch_size=2)
+
+
+class _DiffusersConfig(BaseModel):
+    base_dim: PositiveInt = 96
+    decoder_base_dim: PositiveInt | None = None
+    z_dim: PositiveInt = 16
+    dim_mult: tuple[PositiveInt, ...] = WAN_21.dim_mult
+    num_res_blocks: PositiveInt = 2
+    attn_scales: tuple[()] = ()
+    temperal_downsample: tuple[bool, ...] = WAN_21.halves_time
+    latents_mean: tuple[float, ...] = WAN_21.latents_mean
+    latents_std: tuple[float, ...] = WAN_21.latents_std
+    is_residual: bool = False
+    patch_size: PositiveInt | None = None
+
+    def resolve(self) -> VaeConfig:
+        halves_time = self.temperal_downsample
+        if len(halves_time) != len(self.dim_mult) - 1 or sum(halves_time) != 2:
+            raise StartupError("vae/config.json: temperal_downsample must halve time twice, with an entry a stage")
+        if not self.z_dim == len(self.latents_mean) == len(self.latents_std):
+            raise StartupError("vae/config.json: latents_mean and latents_std must have z_dim entries")
+        return VaeConfig(
+            decoder_base_dim=self.decoder_base_dim or self.base_dim,
+            halves_time=halves_time,
+            patch_size=self.patch_size or 1,
+            **self.model_dump(
+                include={"base_dim", "dim_mult", "num_res_blocks", "latents_mean", "latents_std", "is_residual"}
+            ),
+        )

@@ -23,12 +23,13 @@ class RobotConnection(ABC):
     """The server speaks first, with the model's metadata. After that each request gets exactly one reply."""
 
     _ignores_text = False
+    _mode = MODE
 
     def __init__(self, engine: Engine, socket: Socket, model: Description) -> None:
         self._engine = engine
         self._socket = socket
         self._model = model
-        self._sessions = RobotSessions(engine, model, socket.owner, lambda: socket.connected)
+        self._sessions = RobotSessions(engine, model, socket.owner, lambda: socket.connected, self._mode)
         self._keys = RobotKeys(model.modes[MODE].inputs)
         self._previous_cycle_ms: float | None = None
 
@@ -39,11 +40,15 @@ class RobotConnection(ABC):
             wanted = websocket.query_params.get("model")
             models = [model for model in await engine.described_models() if model.robot_metadata is not None]
             if model := next((model for model in models if wanted in (None, model.name)), None):
-                await cls(engine, socket, model)._converse()
+                await cls._dialect_for(model)(engine, socket, model)._converse()
             else:
                 names = ", ".join(model.name for model in models) or "none"
                 await socket.send(f"no such robot model here; there are: {names}")
                 await socket.close(1011)
+
+    @classmethod
+    def _dialect_for(cls, model: Description) -> type["RobotConnection"]:
+        return cls
 
     async def _converse(self) -> None:
         await self._socket.send(self._socket.pack(self._model.robot_metadata))
@@ -100,10 +105,11 @@ class OpenPiConnection(RobotConnection):
         is_authors_client = "endpoint" in request and not self._keys.counts_from_one
         if is_authors_client and self._engine.settings.robot_reply == "array" and len(result.outputs) == 1:
             return result.outputs["actions"]
-        timing = {"infer_ms": infer_ms}
-        if self._previous_cycle_ms is not None:
-            timing["prev_total_ms"] = self._previous_cycle_ms
-        return {**result.outputs, "server_timing": timing, "policy_timing": result.timing}
+        return {**result.outputs, "server_timing": self._server_timing(infer_ms), "policy_timing": result.timing}
+
+    def _server_timing(self, infer_ms: float) -> dict[str, float]:
+        previous = {} if self._previous_cycle_ms is None else {"prev_total_ms": self._previous_cycle_ms}
+        return {"infer_ms": infer_ms} | previous
 
     def _reset_reply(self) -> str:
         return _RESET_DONE

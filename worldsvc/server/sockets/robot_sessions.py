@@ -26,9 +26,12 @@ class RobotSessions:
     Robot clients never open a session: the first request with an id does. One with no id uses the connection's own.
     """
 
-    def __init__(self, engine: Engine, model: Description, owner: str, is_connected: Callable[[], bool]) -> None:
+    def __init__(
+        self, engine: Engine, model: Description, owner: str, is_connected: Callable[[], bool], mode: str = MODE
+    ) -> None:
         self._engine = engine
         self._model = model
+        self._mode = mode
         self._owner = owner
         self._is_connected = is_connected
         self._own_id = secrets.token_hex(12)
@@ -75,7 +78,12 @@ class RobotSessions:
 
     async def _open(self, name: str, transient: bool) -> Session:
         metadata = SessionMetadata(
-            id=name, owner=self._owner, model=self._model.name, mode=MODE, created_at=time.time(), transient=transient
+            id=name,
+            owner=self._owner,
+            model=self._model.name,
+            mode=self._mode,
+            created_at=time.time(),
+            transient=transient,
         )
         return await self._engine.open(metadata, self._model, {})
 
@@ -115,7 +123,7 @@ class RobotSessions:
     def _find(self, name: str) -> Session | None:
         """A session that was ended, other than by a reset, is still found once, so that its robot learns of it."""
         named = self._engine.registry.lookup(self._owner, name)
-        if named is not None and (named.metadata.model, named.metadata.mode) != (self._model.name, MODE):
+        if named is not None and (named.metadata.model, named.metadata.mode) != (self._model.name, self._mode):
             raise bad_input("session_id", f"{brief(name)} is a {named.metadata.mode} session of {named.metadata.model}")
         session = named or self._used.get(name)
         return None if session is None or session.was_reset else session
