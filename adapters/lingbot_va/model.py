@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sized
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +17,6 @@ from worldsvc.adapters.lingbot_va.sampler import Sampler
 from worldsvc.adapters.lingbot_va.streams import ActionStream, VideoStream
 from worldsvc.sdk import Item, Model, SessionView, Slices, Step, Values, bad_input, to_device
 from worldsvc.sdk.wan import FRAMES_PER_LATENT, Context, PromptTokenizer
-
-_Number = TypeVar("_Number", bound=np.generic)
 
 POLICY = "policy"  # A step commits, and then predicts.
 HALF_ROUNDS = "half_rounds"  # A step does one or the other, as the authors' clients ask.
@@ -98,7 +95,8 @@ class LingBotModel(Model):
         if state.last_actions is not None:
             actions = self._executed_frames(state, state.last_actions, inputs.get("executed"))
             count = FRAMES_PER_LATENT * (len(actions) - (state.position == 0))
-            clips = {camera: _spread(inputs[camera], count) for camera in self._robot.obs_cam_keys}
+            clips = {camera: inputs[camera] for camera in self._robot.obs_cam_keys}
+            clips = {camera: clip[_spread(len(clip), count)] for camera, clip in clips.items()}
             yield from self._commit(step, state, clips, actions)
         rows = yield from self._predict(step, state, inputs)
         # An episode's first latent frame is one picture, and no action leads to it.
@@ -112,7 +110,7 @@ class LingBotModel(Model):
         given = predicted[:1] if state.position == 0 else predicted[:0]
         rows: NDArray[np.float64] = np.atleast_2d(executed)
         frames = min(max(round(len(rows) / steps), 1), len(predicted) - len(given))
-        return torch.cat([given, self._normalised(_spread(rows, frames * steps))])
+        return torch.cat([given, self._normalised(rows[_spread(len(rows), frames * steps)])])
 
     def _half_round(self, step: Step, state: State, inputs: Values) -> Slices[Values]:
         robot = self._robot
@@ -222,7 +220,6 @@ def _store(state: State, cache: Cache) -> None:
     state.predicted_entries = cache.predicted
 
 
-def _spread(rows: NDArray[_Number], count: int) -> NDArray[_Number]:
-    """`count` of the rows at even distances, of which the last is the newest."""
-    chosen: NDArray[_Number] = rows[(np.arange(1, count + 1) * len(rows) - 1) // count]
-    return chosen
+def _spread(length: int, count: int) -> list[int]:
+    """`count` indices below `length` at even distances, which end with the last."""
+    return [(number * length - 1) // count for number in range(1, count + 1)]

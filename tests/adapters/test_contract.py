@@ -48,6 +48,11 @@ class TestLingBot(AdapterContract):
     model = model_fixture(lambda folder: LINGBOT / "checkpoint")
     options: ClassVar = {"robot": str(LINGBOT / "options/robot.json")}
 
+    def step_inputs(self, mode, index):
+        """At this size most of a planned session is the longest prompt."""
+        inputs = super().step_inputs(mode, index)
+        return inputs | {"prompt": f"{inputs['prompt']} " * 200}
+
 
 class TestWan(AdapterContract):
     model = model_fixture(lambda folder: save_pipeline("t2v", folder) and folder)

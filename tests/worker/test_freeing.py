@@ -241,7 +241,7 @@ def test_what_an_adapter_leaks_is_shown_as_unexplained():
         metrics = dict(line.rsplit(" ", 1) for line in server.http.get("/metrics").text.splitlines())
         assert 190 * MIB < float(metrics['worldsvc_bytes{device="cpu",use="unexplained"}']) < 240 * MIB
         table = worldsvc("stats", "--url", server.url).stdout
-        assert re.search(r"unexplained.*\n.*\n *cpu .* (19|2[0-3])\d(\.\d)? MiB *\n", table), table
+        assert re.search(r"unexplained.*\n.*\n *cpu .* (19|2[0-3])\d(\.\d)? MiB +0% *\n", table), table
 
 
 def test_a_full_dreamzero_window_is_freed_before_the_next_begins_and_a_failure_then_loses_nothing(tmp_path):

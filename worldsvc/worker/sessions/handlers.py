@@ -98,6 +98,7 @@ class SessionHandlers:
         return Done()
 
     def step(self, request: requests.RunStep, timing: Timing, pending: PendingStep | None = None) -> Slices[StepOutput]:
+        pending = pending or PendingStep(request, tell=lambda _: None, reduces_on_device=True)
         session = yield from self._change(request, Change(metadata=request.after, op="step"), timing, pending)
         return replace(self._step_output(session, timing), device_seconds=session.report_cost(timing))
 
