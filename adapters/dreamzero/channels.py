@@ -23,41 +23,42 @@ class Channel:
     relative: bool = False  # The model gives the difference from that state.
 
     def normalise_state(self, state: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self.normalisation == "binary":
-            return (state > 0.5).astype(np.float64)
+        """Each normalisation has its own rule for a number that never varied in training."""
         if self.normalisation is None:
             return state
-        first, second = np.array(self.statistics)
-        match self.normalisation:
-            case "q99":
-                return np.where(second != first, self.normalise_action(state), state).clip(-1, 1)
-            case "min_max":
-                return np.where(second != first, self.normalise_action(state), 0).clip(-1, 1)
-            case "mean_std":
-                return np.where(second != 0, self.normalise_action(state), state)
-            case "scale":
-                largest = np.maximum(np.abs(first), np.abs(second))
-                return np.where(largest != 0, state / _unless_zero(largest), 0)
-
-    def restore_action(self, normalised: NDArray[np.float32]) -> NDArray[np.float32]:
-        """In float32, as the authors do it."""
         if self.normalisation == "binary":
-            return (normalised > 0.5).astype(np.float32)
+            return (state > 0.5).astype(np.float64)
+        if self.normalisation == "mean_std":
+            _, std = np.array(self.statistics)
+            return np.where(std != 0, self.normalise(state), state)
+        low, high = np.array(self.statistics)
+        if self.normalisation == "scale":
+            largest = np.maximum(np.abs(low), np.abs(high))
+            return np.where(largest != 0, state / _unless_zero(largest), 0)
+        without_range = state if self.normalisation == "q99" else 0
+        return np.where(high != low, self.normalise(state), without_range).clip(-1, 1)
+
+    def normalise(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The inverse of `restore`."""
+        if self.normalisation in ("binary", None):
+            return values
+        if self.normalisation == "mean_std":
+            mean, std = np.array(self.statistics)
+            return np.asarray((values - mean) / _unless_zero(std))
+        low, high = np.array(self.statistics)
+        return np.asarray(2 * (values - low) / _unless_zero(high - low) - 1)
+
+    def restore(self, normalised: NDArray[np.float32]) -> NDArray[np.float32]:
+        """In float32, as the authors do it."""
         if self.normalisation is None:
             return normalised
-        first, second = np.array(self.statistics, np.float32)
+        if self.normalisation == "binary":
+            return (normalised > 0.5).astype(np.float32)
         if self.normalisation == "mean_std":
-            return np.asarray(normalised * second + first)
-        return np.asarray((normalised + 1) / 2 * (second - first) + first)
-
-    def normalise_action(self, action: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The inverse of `restore_action`."""
-        if self.normalisation in ("binary", None):
-            return action
-        first, second = np.array(self.statistics)
-        if self.normalisation == "mean_std":
-            return np.asarray((action - first) / _unless_zero(second))
-        return np.asarray(2 * (action - first) / _unless_zero(second - first) - 1)
+            mean, std = np.array(self.statistics, np.float32)
+            return np.asarray(normalised * std + mean)
+        low, high = np.array(self.statistics, np.float32)
+        return np.asarray((normalised + 1) / 2 * (high - low) + low)
 
 
 def split(rows: NDArray[_Float], channels: tuple[Channel, ...]) -> list[tuple[Channel, NDArray[_Float]]]:

@@ -144,11 +144,13 @@ def _choose(robots: Any, chosen: str | None) -> str:
         return chosen
     if not names:
         raise StartupError(f"{METADATA} names no robot")
-    if _DROID in names:  # The first release served it among any others.
-        return _DROID
-    if len(names) > 1:
-        raise StartupError(f"{METADATA} has several robots; choose with --option embodiment={'|'.join(names)}")
-    return str(names[0])
+    if len(names) == 1:
+        return str(names[0])
+    several = f"{METADATA} has several robots; choose with --option embodiment={'|'.join(names)}"
+    if _DROID not in names:
+        raise StartupError(several)
+    log.warning("serving %s, but %s", _DROID, several)  # The first release served it among any others.
+    return _DROID
 
 
 def _read_transforms(transforms: Any) -> _Transforms:

@@ -44,7 +44,8 @@ def stitch(views: Mapping[str, Tensor], config: DreamZeroConfig) -> Tensor:
     if not others:
         return first
     black = torch.zeros_like(first)
-    second, third, *_ = *others, black
+    second = others[0]
+    third = others[1] if len(others) > 1 else black
     if config.robot.has_droid_layout:  # The wrist camera is stretched across the top.
         return torch.cat([third.repeat_interleave(2, dim=3), torch.cat([first, second], dim=3)], dim=2)
     return torch.cat([torch.cat([first, third], dim=3), torch.cat([second, black], dim=3)], dim=2)
@@ -69,14 +70,14 @@ def normalise_state(inputs: Values, config: DreamZeroConfig) -> Tensor:
 def restore_actions(sample: Tensor, inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
     """The denoised sample [1, horizon, action_dim] in the robot's units. Relative actions are added to its state."""
     parts = split(sample[0].float().cpu().numpy(), config.robot.actions)
-    restored = [channel.restore_action(part) + _origin(inputs, channel) for channel, part in parts]
+    restored = [channel.restore(part) + _origin(inputs, channel) for channel, part in parts]
     return np.concatenate(restored, axis=1).astype(np.float32)
 
 
 def normalise_actions(actions: NDArray[np.float64], inputs: Values, config: DreamZeroConfig) -> NDArray[np.float32]:
     """The inverse of `restore_actions`, for rows in the robot's units."""
     parts = split(actions, config.robot.actions)
-    normalised = [channel.normalise_action(part - _origin(inputs, channel)) for channel, part in parts]
+    normalised = [channel.normalise(part - _origin(inputs, channel)) for channel, part in parts]
     return np.concatenate(normalised, axis=1).astype(np.float32)
 
 

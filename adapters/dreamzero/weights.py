@@ -1,14 +1,18 @@
 """From the released files to `Networks`: names, LoRA, and the base model of a checkpoint that holds only a LoRA."""
 
+import logging
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 import torch
 
 from worldsvc.adapters.dreamzero.config import DreamZeroConfig, read_head, read_training
+from worldsvc.adapters.dreamzero.embodiment import CONF
 from worldsvc.adapters.dreamzero.networks import Networks
 from worldsvc.sdk import Repository, Source, StartupError, Weights, Workspace
 from worldsvc.sdk.wan import ImageEncoder, ImageEncoderFile, TextEncoder, TextEncoderFile, VaeFile
+
+log = logging.getLogger(__name__)
 
 _DIT = "action_head.model."
 _TEXT = "action_head.text_encoder."
@@ -35,11 +39,12 @@ def find_base(repository: Repository, config: DreamZeroConfig, base_model: str |
         raise StartupError(f"{needed}, which is not here; {remedy}")
     try:
         base = Repository(location)
-        is_whole = is_dreamzero(base) and not read_training(base).save_lora_only
+        is_whole = is_dreamzero(base) and not (base.has(CONF) and read_training(base).save_lora_only)
     except StartupError as error:
         raise StartupError(f"{needed}, and {error}; {remedy}") from error
     if not is_whole:
         raise StartupError(f"{needed}, and {location} is not a whole DreamZero checkpoint; {remedy}")
+    log.info("%s is a LoRA, and goes on %s", repository.name, location)
     return base
 
 

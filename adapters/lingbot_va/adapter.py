@@ -27,7 +27,7 @@ class LingBotAdapter(Adapter):
         chosen = Options.model_validate(self._given_options)
         robot = read_robot(chosen.robot, repository.name)
         self._base = repository  # Where the VAE, the text encoder and the tokenizer are.
-        if not repository.has("vae/config.json"):  # The authors' post-training saves only the transformer.
+        if chosen.base_model or not repository.has("vae/config.json"):  # Post-training saves only the transformer.
             self._base = Repository(chosen.base_model or _BASE)
         self._config = read_config(repository, self._base, robot)
 

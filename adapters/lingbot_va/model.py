@@ -20,7 +20,7 @@ from worldsvc.sdk.wan import FRAMES_PER_LATENT, Context, PromptTokenizer
 
 POLICY = "policy"  # A step commits, and then predicts.
 HALF_ROUNDS = "half_rounds"  # A step does one or the other, as the authors' clients ask.
-REHEARSAL = "rehearsal"  # An input that only the warm-up can give: each sampler takes one step.
+ONE_STEP = "one_step"  # An input that no client can give, for filling a cache quickly: each sampler takes one step.
 
 
 class State(SessionView):
@@ -34,6 +34,11 @@ class State(SessionView):
     vae_encoder_caches: Item[cameras.EncoderCaches] = Item(tuple)
     first_latent: Item[Tensor] = Item()
     last_actions: Item[Tensor | None] = Item(lambda: None)  # The newest prediction's, until they are committed.
+
+    @property
+    def given_frames(self) -> int:
+        """The first round begins with a latent frame that is one given picture, and that no action leads to."""
+        return 1 if self.position == 0 else 0
 
 
 class LingBotModel(Model):
@@ -57,9 +62,9 @@ class LingBotModel(Model):
     def warm_up_inputs(self, mode: str) -> list[Values]:
         """Whole rounds until the cache has been full. The last is sampled in full, because it is timed."""
         if mode != POLICY:
-            return [{REHEARSAL: True}]
-        rehearsals: list[Values] = [{REHEARSAL: True, "executed": None}] * self._config.cached_rounds
-        return [*rehearsals, {"executed": None}]
+            return [{ONE_STEP: True}]
+        filling: list[Values] = [{ONE_STEP: True, "executed": None}] * self._config.cached_rounds
+        return [*filling, {"executed": None}]
 
     def session_bytes(self, mode: str, inputs: Values) -> int:
         tokens = len(self._tokenize(inputs.get("prompt", "")))
@@ -94,21 +99,20 @@ class LingBotModel(Model):
     def _whole_round(self, step: Step, state: State, inputs: Values) -> Slices[Values]:
         if state.last_actions is not None:
             actions = self._executed_frames(state, state.last_actions, inputs.get("executed"))
-            count = FRAMES_PER_LATENT * (len(actions) - (state.position == 0))
+            count = FRAMES_PER_LATENT * (len(actions) - state.given_frames)
             clips = {camera: inputs[camera] for camera in self._robot.obs_cam_keys}
             clips = {camera: clip[_spread(len(clip), count)] for camera, clip in clips.items()}
             yield from self._commit(step, state, clips, actions)
         rows = yield from self._predict(step, state, inputs)
-        # An episode's first latent frame is one picture, and no action leads to it.
-        return {"actions": rows if state.position else rows[self._robot.action_per_frame :]}
+        return {"actions": rows[state.given_frames * self._robot.action_per_frame :]}
 
     def _executed_frames(self, state: State, predicted: Tensor, executed: NDArray[np.float64] | None) -> Tensor:
         """What the robot did, stretched to whole latent frames. If it does not say, it did all that was predicted."""
         if executed is None:
             return predicted
         steps = self._robot.action_per_frame
-        given = predicted[:1] if state.position == 0 else predicted[:0]
-        rows: NDArray[np.float64] = np.atleast_2d(executed)
+        given = predicted[: state.given_frames]
+        rows = executed.reshape(-1, executed.shape[-1])
         frames = min(max(round(len(rows) / steps), 1), len(predicted) - len(given))
         return torch.cat([given, self._normalised(rows[_spread(len(rows), frames * steps)])])
 
@@ -129,9 +133,11 @@ class LingBotModel(Model):
         count = max(map(len, clips.values()), default=0)
         for camera in self._robot.obs_cam_keys:
             given = len(clips.get(camera, ()))
-            if given != count or given % FRAMES_PER_LATENT or not (given or state.position == 0):
-                raise bad_input(camera, f"a commit takes groups of 4 frames, as many for each camera; got {given}")
-        frames = count // FRAMES_PER_LATENT + (state.position == 0)
+            if given != count:
+                raise bad_input(camera, f"has {given} frames in this commit, and another camera has {count}")
+        frames = count // FRAMES_PER_LATENT + state.given_frames
+        if count % FRAMES_PER_LATENT or not frames:
+            raise bad_input(self._robot.obs_cam_keys[0], f"a commit takes groups of 4 frames; got {count}")
         steps = self._robot.action_per_frame
         if len(rows) != frames * steps:
             raise bad_input("executed", f"expected {frames} x {steps} control steps for these frames; got {len(rows)}")
@@ -164,7 +170,7 @@ class LingBotModel(Model):
         if state.last_actions is not None:  # Only a second prediction in a row reads them, so their pass has waited.
             yield from sampler.keep(self._actions, state.last_actions, self._actions.clean_time, is_predicted=True)
         is_first = state.position == 0
-        most_steps = 1 if inputs.get(REHEARSAL) else math.inf
+        most_steps = 1 if inputs.get(ONE_STEP) else math.inf
         video_noise, action_noise = self.noise(state)
 
         # With `video_exec_step`, the video is kept while it is still noisy.

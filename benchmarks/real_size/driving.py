@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.real_size.counting import bytes_copied_by_this_thread
-from worldsvc.adapters.lingbot_va.model import REHEARSAL
+from worldsvc.adapters.lingbot_va.model import ONE_STEP
 from worldsvc.ipc.jobs import AdvanceJob, EndJob, JobFinished, StartJob
 from worldsvc.ipc.messages import Failure, Message
 from worldsvc.ipc.sessions import OpenSession, RunStep, SetPrompt
@@ -61,7 +61,7 @@ class Driver:
         """All of them ask at once. A step that `only_fills` the window may leave out most of LingBot-VA's 75 passes."""
         fields = self.description.modes[self._mode_name].inputs
         given = {name: field for name, field in fields.items() if name != "executed"}
-        inputs = _inputs(given, fields, prompt) | {"prompt": prompt, REHEARSAL: only_fills}
+        inputs = _inputs(given, fields, prompt) | {"prompt": prompt, ONE_STEP: only_fills}
         self._run([RunStep(self._sessions[session], self._changed(session), inputs) for session in sessions])
 
     def move_out_and_back(self, session: int, to_host: bool) -> None:

@@ -45,6 +45,7 @@ def test_a_client_reads_the_reply_with_the_codec_that_it_writes_in(server, path,
         data = robot.socket.recv()
     reply = msgpack.unpackb(data, object_hook=decode)
     assert_matches(reply["outputs"]["actions"] if path == "/v1/session" else reply, 0)
+    assert b"\xc4\x04kind\xc4\x01f" in data  # vLLM-Omni's codec wants the type's own kind.
     assert b"\xc4\x0b__ndarray__" in data  # For programs that read OpenPI's form, whatever they write.
 
 
@@ -75,9 +76,10 @@ def test_a_robot_is_greeted_while_the_model_loads_and_its_request_waits(tmp_path
 def test_finished_episodes_expire_but_the_newest_and_those_that_take_turns_stay():
     with Server(PUPPET, "--session-ttl", 2) as server, server.robot() as evaluator, server.robot() as two_arms:
         assert [two_arms.infer(name).item() for name in ("left", "right") * 2] == [1, 1, 2, 2]
+        two_arms.infer("a third")
         for episode in range(3):
             evaluator.infer(f"episode {episode}")
-        until(lambda: len(server.stats()["sessions"]) == 3)
+        until(lambda: len(server.stats()["sessions"]) == 4)
         time.sleep(1)
         assert [two_arms.infer(name).item() for name in ("left", "right")] == [3, 3]
         assert evaluator.infer("episode 2").item() == 2

@@ -45,7 +45,8 @@ def pack_reply(message: object, has_text_keys: bool) -> bytes:
     def encode(value: object) -> object:
         entries = encode_value(value)
         if b"__ndarray__" in entries:
-            entries |= {b"nd": True, b"type": entries[b"dtype"], b"kind": b""}
+            kind = np.dtype(str(entries[b"dtype"])).kind  # vLLM-Omni's codec compares it with the type.
+            entries |= {b"nd": True, b"type": entries[b"dtype"], b"kind": kind.encode()}
         as_text = {key.decode(): each for key, each in entries.items() if has_text_keys}
         return dict([*entries.items(), *as_text.items()])
 

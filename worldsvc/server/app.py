@@ -16,8 +16,8 @@ from worldsvc.server.access import Access
 from worldsvc.server.http_errors import error_response
 from worldsvc.server.openapi import openapi_document
 from worldsvc.server.rest import audio, images, loras, models, transfers, videos
-from worldsvc.server.sockets.lingbot import RootConnection
 from worldsvc.server.sockets.robot import OmniConnection
+from worldsvc.server.sockets.root_route import RootConnection
 from worldsvc.server.sockets.session_socket import serve_session_socket
 
 

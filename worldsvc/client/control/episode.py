@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from worldsvc.client.connection import Message
 from worldsvc.client.control.delay import Delay
-from worldsvc.client.control.frames import MOST_TICKS, FrameHistory
+from worldsvc.client.control.frames import FrameHistory
 from worldsvc.client.control.steps import StepPipeline
 from worldsvc.protocol.description import Mode
 from worldsvc.protocol.errors import Code, ServiceError
@@ -27,6 +27,7 @@ Action: TypeAlias = NDArray[np.float32]
 _MOST_IN_FLIGHT = 6
 _GUESSED_STEP_S = 0.15  # Until the first answer has come.
 _TIMED_TICKS = 10
+_REMEMBERED_TICKS = 64  # Or a chunk. After a longer silence, the model's history has a gap.
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class Episode:
         self._steps = steps
         self._event_loop = asyncio.get_running_loop()
         self._cameras = [name for name, field in mode.inputs.items() if field.kind == "frames"]
-        self._frames = FrameHistory(self._cameras, mode.policy)
         self.chunk_rows = next(iter(mode.outputs["actions"].shape), 1)
+        most_ticks = max(self.chunk_rows, _REMEMBERED_TICKS)
+        self._frames = FrameHistory(self._cameras, mode.policy, most_ticks)
         self.is_realtime = False
 
         self.now = 0
@@ -59,7 +61,7 @@ class Episode:
         self._plan: deque[Action] = deque()  # From this tick on.
         self._idle_ticks: set[int] = set()  # Those on which it has promised to stand still.
         self._last: Action = np.zeros(0, np.float32)
-        self._executed: deque[Action] = deque(maxlen=MOST_TICKS)  # Since the last request.
+        self._executed: deque[Action] = deque(maxlen=most_ticks)  # Since the last request.
         self.requests: deque[_Request] = deque()  # Those that are not answered yet.
         self._asked_at = 0
 

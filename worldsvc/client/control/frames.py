@@ -7,14 +7,12 @@ from typing import Any
 
 from worldsvc.protocol.policy import Policy
 
-MOST_TICKS = 80  # After a longer silence, the model's history has a gap.
-
 
 class FrameHistory:
-    def __init__(self, cameras: Collection[str], policy: Policy) -> None:
+    def __init__(self, cameras: Collection[str], policy: Policy, most_ticks: int) -> None:
         self._cameras = cameras
         self._policy = policy
-        self._ticks: deque[dict[str, Any]] = deque(maxlen=1 + max(policy.frame_ages, default=MOST_TICKS - 1))
+        self._ticks: deque[dict[str, Any]] = deque(maxlen=1 + max(policy.frame_ages, default=most_ticks - 1))
 
     def add(self, inputs: Mapping[str, Any]) -> None:
         """One tick's frames. They are copied, because a camera may reuse its buffer.

@@ -6,19 +6,10 @@ from typing import Any
 import numpy as np
 
 from worldsvc.protocol.arrays import as_array
-from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import bad_input, brief
 from worldsvc.server.sockets.inputs import validated
-from worldsvc.server.sockets.robot import OpenPiConnection, RobotConnection
+from worldsvc.server.sockets.robot import OpenPiConnection
 from worldsvc.server.validation import validate
-
-
-class RootConnection(OpenPiConnection):
-    """The route `/`, where the model decides the dialect."""
-
-    @classmethod
-    def _dialect_for(cls, model: Description) -> type[RobotConnection]:
-        return LingBotConnection if model.family == "lingbot_va" else OpenPiConnection
 
 
 class LingBotConnection(OpenPiConnection):

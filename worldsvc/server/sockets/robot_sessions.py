@@ -36,6 +36,8 @@ class RobotSessions:
         self._is_connected = is_connected
         self._own_id = secrets.token_hex(12)
         self._used: dict[str, Session] = {}
+        self._last_name = ""
+        self._taking_turns: set[str] = set()  # Since the last new id.
 
     async def step(self, session_id: str | None, inputs: dict[str, Any]) -> Result:
         name = session_id or self._own_id
@@ -45,11 +47,16 @@ class RobotSessions:
             if session is None:
                 session = await self._open(name, transient=session_id is None)
                 is_new = True
-            if name not in self._used:
-                self._let_go_of_earlier_sessions()
+            is_new_here = name not in self._used
             self._used[name] = session
             session.users.add(self)
-            return await self._step(session, inputs)
+            result = await self._step(session, inputs)
+            if is_new_here:
+                self._let_go_of_finished_sessions(newest=name)
+            elif name != self._last_name:
+                self._taking_turns |= {name, self._last_name}
+            self._last_name = name
+            return result
         except ServiceError as error:
             await self._free_id_after(error, name, is_new)
             raise
@@ -65,16 +72,20 @@ class RobotSessions:
                 await self._engine.close(session, "was reset")
 
     async def disconnect(self) -> None:
-        self._let_go_of_earlier_sessions()
-        await self.reset([self._own_id])
-
-    def _let_go_of_earlier_sessions(self) -> None:
-        """An evaluator takes a new id for each episode, and never resets. An id that comes again is held again."""
-        for name, session in list(self._used.items()):
+        for session in self._used.values():
             if self in session.users:
                 self._engine.leave(session, self)
-            elif session.ended:
+        await self.reset([self._own_id])
+
+    def _let_go_of_finished_sessions(self, newest: str) -> None:
+        """An evaluator takes a new id for each episode, and never resets. An id that comes again is held again."""
+        for name in self._used.keys() - self._taking_turns - {newest, self._own_id}:
+            session = self._used[name]
+            if self in session.users:
+                self._engine.leave(session, self)
+            elif session.ended:  # It has expired, and its tombstone will say so.
                 del self._used[name]
+        self._taking_turns.clear()
 
     async def _open(self, name: str, transient: bool) -> Session:
         metadata = SessionMetadata(

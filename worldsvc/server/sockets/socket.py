@@ -46,7 +46,7 @@ class Socket:
             yield message
 
     def unpack(self, message: bytes | str) -> dict[Any, Any]:
-        return unpack_map(message, on_text_keys=lambda: setattr(self, "_writes_text_keys", True))
+        return unpack_map(message, self._note_text_keys)
 
     def pack(self, reply: object) -> bytes:
         """So that the client can read it with the codec that it writes in."""
@@ -78,6 +78,9 @@ class Socket:
     async def close(self, code: int) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await self._websocket.close(code)
+
+    def _note_text_keys(self) -> None:
+        self._writes_text_keys = True
 
     def _protocol(self) -> PingingWebSocket | None:
         """None once the connection is lost."""
