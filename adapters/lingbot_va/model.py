@@ -213,7 +213,7 @@ class LingBotModel(Model):
     def _text_context(self, ids: tuple[int, ...]) -> Context:
         return self.networks.transformer.text_context(self.networks.text_encoder(ids), padded_to=TEXT_LENGTH)
 
-    def _normalised(self, rows: NDArray[np.float64]) -> Tensor:
+    def _normalised(self, rows: NDArray[np.floating]) -> Tensor:
         robot = self._robot
         return self._tensor(robot.normalise(rows)).reshape(-1, robot.action_per_frame, robot.action_dim)
 
