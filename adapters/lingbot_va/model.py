@@ -124,9 +124,9 @@ class LingBotModel(Model):
         if not state.predictions:
             raise bad_input("commit", "an episode begins with a prediction, which takes its first frame")
         clips = {camera: inputs[camera] for camera in robot.obs_cam_keys if camera in inputs}
-        rows = np.atleast_2d(inputs.get("executed", np.zeros((0, 0))))
-        self._check_commit(state, clips, rows)
-        yield from self._commit(step, state, clips, self._normalised(rows))
+        executed = np.atleast_2d(inputs.get("executed", np.zeros((0, 0))))
+        self._check_commit(state, clips, executed)
+        yield from self._commit(step, state, clips, self._normalised(executed))
         return {}
 
     def _check_commit(self, state: State, clips: cameras.Clips, rows: Sized) -> None:
@@ -213,7 +213,7 @@ class LingBotModel(Model):
     def _text_context(self, ids: tuple[int, ...]) -> Context:
         return self.networks.transformer.text_context(self.networks.text_encoder(ids), padded_to=TEXT_LENGTH)
 
-    def _normalised(self, rows: NDArray[np.floating]) -> Tensor:
+    def _normalised(self, rows: NDArray[np.float64]) -> Tensor:
         robot = self._robot
         return self._tensor(robot.normalise(rows)).reshape(-1, robot.action_per_frame, robot.action_dim)
 

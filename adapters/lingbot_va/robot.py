@@ -88,7 +88,7 @@ class Robot(BaseModel, frozen=True, extra="forbid"):
         """Guidance needs a second cache, for the empty prompt."""
         return 2 if self.guidance_scale > 1 else 1
 
-    def normalise(self, actions: NDArray[np.floating]) -> NDArray[np.float32]:
+    def normalise(self, actions: NDArray[np.float64]) -> NDArray[np.float32]:
         """From rows of the robot's channels to rows of the model's, of which the unused ones are 0."""
         low, span = self._range()
         normalised = np.zeros((len(actions), self.action_dim), np.float32)

@@ -44,12 +44,13 @@ async def advance(engine: Engine, session: Session, step: Step) -> Result:
             session.announce(replace(early, early_offset=news.offset))
 
     output = await engine.call(session, request, hear)
-    engine.time_budget.note_step(session, output.device_seconds, _count_frames(output))
+    frames = _count_frames(output)
+    engine.time_budget.note_step(session, output.device_seconds, frames)
     if step.deadline is not None and time.monotonic() > step.deadline:
         session.late_chunks += 1
         engine.metrics.late_chunks.labels(session.model.name).inc()
     result = _whole_result(engine, session, step, output, started)
-    session.frames += _count_frames(output)
+    session.frames += frames
     engine.performance_log.add(result.performance)
     engine.metrics.observe("step", result.performance)
     session.announce(result)

@@ -13,17 +13,13 @@ from worldsvc.ipc.sessions import StreamInput
 _MERGED_INPUTS = 4  # How many pushes of camera frames one step takes.
 
 
-def cameras_of(session: Session) -> list[str]:
-    return [name for name, field in session.mode.inputs.items() if field.kind == "frames"]
-
-
 class StreamInputs:
     """Controls are held until newer ones come. Camera frames are used once, so a policy waits for the next."""
 
     def __init__(self, session: Session, metrics: Metrics) -> None:
         self._session = session
         self._metrics = metrics
-        self._cameras = cameras_of(session)
+        self._cameras = session.mode.cameras
         self._waiting: deque[StreamInput] = deque()
         self._held: StreamInput | None = None
 

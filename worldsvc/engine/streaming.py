@@ -12,7 +12,7 @@ from worldsvc.engine.engine import Engine
 from worldsvc.engine.pacing import Pace
 from worldsvc.engine.session import Event, Result, Session, StreamStopped
 from worldsvc.engine.stepping import Step, advance
-from worldsvc.engine.stream_inputs import StreamInputs, cameras_of
+from worldsvc.engine.stream_inputs import StreamInputs
 from worldsvc.ipc.sessions import ReplaceInput
 from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input
 
@@ -26,7 +26,7 @@ async def start_stream(
 ) -> "Stream":
     """An `fps` of 0 is as fast as the model can. With the token of the session's stream, it takes that one's place."""
     fps = session.model.fps if fps is None else fps
-    if cameras_of(session):
+    if session.mode.cameras:
         if require_realtime:
             raise bad_input("require_realtime", "this mode steps when frames come, so it has no rate; use a controller")
         fps = 0

@@ -52,6 +52,10 @@ class Mode(BaseModel, frozen=True):
     policy: Policy = Policy()  # For a mode that gives `actions`.
 
     @property
+    def cameras(self) -> list[str]:
+        return [name for name, field in self.inputs.items() if field.kind == "frames"]
+
+    @property
     def default_prompt(self) -> str:
         return self.inputs["prompt"].default if "prompt" in self.inputs else ""
 

@@ -45,7 +45,7 @@ class Episode:
         self._policy = mode.policy
         self._steps = steps
         self._event_loop = asyncio.get_running_loop()
-        self._cameras = [name for name, field in mode.inputs.items() if field.kind == "frames"]
+        self._cameras = mode.cameras
         self.chunk_rows = next(iter(mode.outputs["actions"].shape), 1)
         most_ticks = max(self.chunk_rows, _REMEMBERED_TICKS)
         self._frames = FrameHistory(self._cameras, mode.policy, most_ticks)

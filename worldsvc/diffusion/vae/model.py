@@ -128,20 +128,15 @@ class WanVae(nn.Module):
     @functools.cache
     def cache_elements(config: VaeConfig, height: int, width: int) -> tuple[int, int]:
         """How many numbers the encoder's and the decoder's cache hold, for video of this size."""
-        with torch.device("meta"), torch.no_grad():
-            vae = WanVae(config).to("meta")
-            latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
-            _, decoder_cache = finish(vae.decode(latent))
+        _, _, encoder_cache, decoder_cache = _after_a_first_frame(config, height, width)
         return sum(map(Tensor.numel, encoder_cache)), sum(map(Tensor.numel, decoder_cache))
 
     @staticmethod
     @functools.cache
     def frame_flops(config: VaeConfig, height: int, width: int) -> tuple[int, int]:
         """The operations that encode and that decode one latent frame in mid-stream, for video of this size."""
+        vae, latent, encoder_cache, decoder_cache = _after_a_first_frame(config, height, width)
         with torch.device("meta"), torch.no_grad():
-            vae = WanVae(config).to("meta")
-            latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
-            _, decoder_cache = finish(vae.decode(latent))
             with FlopCounterMode(display=False) as encoding:
                 finish(vae.encode(torch.empty(1, 3, FRAMES_PER_LATENT, height, width), encoder_cache))
             with FlopCounterMode(display=False) as decoding:
@@ -240,3 +235,12 @@ class WanVae(nn.Module):
         size = self.config.patch_size
         video = patches.reshape(frames, batch, rows, columns, 3, size, size).permute(1, 4, 0, 2, 6, 3, 5)
         return video.reshape(batch, 3, frames, rows * size, columns * size)
+
+
+def _after_a_first_frame(config: VaeConfig, height: int, width: int) -> tuple[WanVae, Tensor, VaeCache, VaeCache]:
+    """A VAE on the meta device, with that frame's latent, and the encoder's and the decoder's cache."""
+    with torch.device("meta"), torch.no_grad():
+        vae = WanVae(config).to("meta")
+        latent, encoder_cache = finish(vae.encode(torch.empty(1, 3, 1, height, width)))
+        _, decoder_cache = finish(vae.decode(latent))
+    return vae, latent, encoder_cache, decoder_cache

@@ -60,7 +60,7 @@ class LingBotConnection(OpenPiConnection):
         moments = [given] if isinstance(given, dict) else [] if given is None else given
         if not isinstance(moments, list) or not all(isinstance(moment, dict) for moment in moments):
             raise bad_input("obs", f"expected a map from camera to frame, or a list of such maps; got {brief(given)}")
-        cameras = [name for name, field in self._model.modes[self._mode].inputs.items() if field.kind == "frames"]
+        cameras = self._model.modes[self._mode].cameras
         clips = {camera: [moment[camera] for moment in moments if camera in moment] for camera in cameras}
         return {camera: clip for camera, clip in clips.items() if clip}
 
