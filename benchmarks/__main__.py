@@ -13,6 +13,10 @@ THROUGH_THE_SERVER = {
     "wan-decoding": "models.wan_pipeline.decoding",
     "wan": "models.wan_pipeline.denoising",
     "chunk": "models.chunks.run",
+    "taehv": "models.streams.decoders",
+    "self-forcing-taehv": "models.streams.self_forcing",
+    "lingbot-world": "models.streams.lingbot_world",
+    "decode-on": "models.streams.decoding_beside",
     "dreamzero": "models.dreamzero.call",
     "dreamzero-realtime": "models.dreamzero.realtime",
     "first-actions": "models.dreamzero.first_actions",
@@ -28,10 +32,14 @@ NETWORKS_ALONE = {
     "joint-passes": "models.joint_passes.run",
 }
 PARTS = THROUGH_THE_SERVER | NETWORKS_ALONE
-ON_CPU = [name for name in PARTS if name != "dreamzero-realtime"]
+ON_CPU = [name for name in PARTS if name not in ("dreamzero-realtime", "decode-on")]
 ON_GPU = [
     "self-forcing",
     "chunk",
+    "self-forcing-taehv",
+    "lingbot-world",
+    "taehv",
+    "decode-on",
     "wan-decoding",
     "vae",
     "dreamzero",

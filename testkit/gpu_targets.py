@@ -11,7 +11,7 @@ class Target:
     title: str
     part: str
     figure: str
-    unit: str  # A time in "ms" or "s" is a limit, and a speed-up in "x" a minimum.
+    unit: str  # A time in "ms" or "s" is a limit, and a speed-up in "x" or a rate in "fps" a minimum.
     goal: float | None
 
     def row(self, figures: Mapping[str, float]) -> str:
@@ -25,13 +25,15 @@ class Target:
     def _verdict(self, value: float) -> str:
         if self.goal is None:
             return ""
-        is_met = value >= self.goal if self.unit == "x" else value <= self.goal
+        is_met = value >= self.goal if self.unit in ("x", "fps") else value <= self.goal
         return "met" if is_met else "missed"
 
 
 TARGETS = [
     Target("Self-Forcing, the transformer's sixth chunk", "self-forcing", "sixth chunk", "ms", 310),
     Target("Self-Forcing, the sixth chunk through the socket", "chunk", "sixth chunk", "ms", None),
+    Target("Self-Forcing with TAEHV, a stream through the socket", "self-forcing-taehv", "rate", "fps", 34),
+    Target("LingBot-World v2 1.3B with TAEHV, the same", "lingbot-world", "rate", "fps", 16),
     Target("Wan decoding through the route, against diffusers' VAE", "wan-decoding", "decoding", "x", 2.5),
     Target("Wan decoding by the VAE alone, against diffusers' VAE", "vae", "decode", "x", 2.5),
     Target("DreamZero, a call through the socket", "dreamzero", "call", "s", 1.4),

@@ -11,12 +11,25 @@ from testkit.dreamzero import CHECKPOINT
 
 SELF_FORCING = Path(__file__).parents[1] / "tests/data/self-forcing"
 MATRIX_GAME = Path(__file__).parents[1] / "tests/data/matrix-game-2"
+CAUSAL_FORCING = Path(__file__).parents[1] / "tests/data/causal-forcing"
+LINGBOT_WORLD = Path(__file__).parents[1] / "tests/data/lingbot-world"
 TOKENIZER = CHECKPOINT / "tokenizer/tokenizer.json"
 SMALL = {"size": "48x32"}
 GAME_FILES = {
     "universal": "base_distilled_model/base_distill.safetensors",
     "gta_drive": "gta_distilled_model/gta_keyboard2dim.safetensors",
     "templerun": "templerun_distilled_model/templerun_7dim_onlykey.safetensors",
+}
+CAUSAL_FORCING_FILES = {
+    "causal_forcing": "chunkwise/causal_forcing.pt",
+    "causal_forcing_framewise": "framewise/causal_forcing.pt",
+    "causal_forcing_2step": "causal-forcing++/framewise-2step.pt",
+    "causal_forcing_1step": "causal-forcing++/framewise-1step.pt",
+}
+WORLD_FILES = {
+    "v1": "diffusion_pytorch_model.safetensors",
+    "v2_14b": "transformers/diffusion_pytorch_model.safetensors",
+    "v2_1.3b": "model.safetensors",
 }
 
 
@@ -27,6 +40,10 @@ def write_self_forcing(folder, preset="self_forcing", vectors=SELF_FORCING, comp
         wrapped = {name.replace("model.", "model._fsdp_wrapped_module.", 1): each for name, each in weights.items()}
         zeros = {name: torch.zeros_like(each) for name, each in wrapped.items()}
         _save({"generator": zeros, "generator_ema": wrapped, "step": 1}, folder / "checkpoints/self_forcing_dmd.pt")
+    elif preset in CAUSAL_FORCING_FILES:  # The other key's weights are wrong.
+        zeros = {name: torch.zeros_like(each) for name, each in weights.items()}
+        key = "generator" if preset == "causal_forcing" else "generator_ema"
+        _save({"generator": zeros, "generator_ema": zeros, key: weights}, folder / CAUSAL_FORCING_FILES[preset])
     elif preset == "causvid":
         _save({"generator": weights}, folder / "autoregressive_checkpoint/model.pt")
     elif preset == "longlive":
@@ -35,11 +52,20 @@ def write_self_forcing(folder, preset="self_forcing", vectors=SELF_FORCING, comp
     else:
         _save(weights, folder / "krea-realtime-video-14b.safetensors")
     shutil.copyfile(vectors / "config.json", folder / "config.json")
-    companions = companions or folder
-    _write_vae(companions, vectors)
-    _save(_umt5(read(vectors / "config.json")["text_dim"]), companions / "models_t5_umt5-xxl-enc-bf16.pth")
-    (companions / "google/umt5-xxl").mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(TOKENIZER, companions / "google/umt5-xxl/tokenizer.json")
+    _write_base_files(companions or folder, vectors)
+    return folder
+
+
+def write_lingbot_world(folder, release="v2_1.3b", vectors=LINGBOT_WORLD):
+    """In two shards."""
+    weights = load_file(vectors / "model.safetensors")
+    whole = folder / WORLD_FILES[release]
+    shard_of = {name: f"{whole.stem}-0000{1 + number % 2}-of-00002.safetensors" for number, name in enumerate(weights)}
+    for shard in set(shard_of.values()):
+        _save({name: each for name, each in weights.items() if shard_of[name] == shard}, whole.with_name(shard))
+    whole.with_name(f"{whole.name}.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    shutil.copyfile(vectors / "config.json", whole.with_name("config.json"))
+    _write_base_files(folder, vectors)
     return folder
 
 
@@ -61,6 +87,13 @@ def write_matrix_game(folder, variant="universal", vectors=MATRIX_GAME, model=No
 
 def read(file):
     return json.loads(file.read_text())
+
+
+def _write_base_files(folder, vectors):
+    _write_vae(folder, vectors)
+    _save(_umt5(read(vectors / "config.json")["text_dim"]), folder / "models_t5_umt5-xxl-enc-bf16.pth")
+    (folder / "google/umt5-xxl").mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(TOKENIZER, folder / "google/umt5-xxl/tokenizer.json")
 
 
 def _write_vae(folder, vectors):

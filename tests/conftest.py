@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from testkit.dreamzero import CHECKPOINT
-from testkit.releases import write_matrix_game, write_self_forcing
+from testkit.releases import write_lingbot_world, write_matrix_game, write_self_forcing
 from testkit.simulated_gpu import Card
 from tests.support.servers import PUPPET, ROOT, Server
 from worldsvc.client import Client
@@ -101,14 +101,15 @@ def shared_worlds(tmp_path_factory):
     folder = tmp_path_factory.mktemp("worlds")
     texts = [write_self_forcing(folder / preset, preset) for preset in ("self_forcing", "longlive", "krea")]
     games = [write_matrix_game(folder / variant, variant) for variant in ("universal", "templerun")]
-    with Server(*texts, *games, "--option", "size=48x32") as server:
+    others = [write_lingbot_world(folder / "lingbot"), write_self_forcing(folder / "causal", "causal_forcing_2step")]
+    with Server(*texts, *games, *others, "--option", "size=48x32") as server:
         server.folder = folder
         yield server
 
 
 @pytest.fixture
 def worlds(shared_worlds):
-    """It serves tiny releases of the Self-Forcing family and of Matrix-Game, named after their presets."""
+    """It serves tiny releases of the Self-Forcing family, Matrix-Game and LingBot-World."""
     yield shared_worlds
     shared_worlds.close_sessions()
 

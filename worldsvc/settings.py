@@ -95,6 +95,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     compile: bool | None = None  # None: on a GPU only.
     cuda_graphs: bool = False
     fp8: bool = False
+    decode_on: str | None = None  # `stream`, or a device.
     offload: Literal["auto", "none", "components", "text-encoder", "layers"] = "auto"
     offload_to: Literal["host", "disk"] = "host"
     prefetch: int = Field(default=1, ge=0)
@@ -117,6 +118,13 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
 
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" if self.compile is None else self.compile
+
+    @field_validator("decode_on")
+    @classmethod
+    def _place_to_decode(cls, place: str | None) -> str | None:
+        if place is not None and not re.fullmatch(r"stream|cpu|cuda:\d+", place):
+            raise ValueError("expected stream, or a device such as cuda:1")
+        return place
 
     @field_validator("parallel")
     @classmethod
@@ -163,6 +171,8 @@ def _check_combinations(settings: Settings) -> None:
         raise StartupError("--parallel tensor cannot go with --cuda-graphs: its ranks add up sums inside each graph")
     if accelerated and settings.moves_transformer:
         raise StartupError(f"--offload {settings.offload} cannot go with --fp8, --cuda-graphs or --compile")
+    if settings.decode_on and settings.moves_transformer:
+        raise StartupError(f"--offload {settings.offload} cannot go with --decode-on: it runs one network at a time")
     if settings.durability == "strict" and not settings.persist:
         raise StartupError("--durability strict cannot go with --no-persist, which writes no journal")
     if settings.tls_key and not settings.tls_cert:

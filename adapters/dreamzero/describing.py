@@ -13,7 +13,7 @@ TICKS_PER_FRAME = 3  # A call's 8 frames span 24 control steps.
 _FRAME_AGES = (23, 16, 8, 0)  # As the authors' test client sends them.
 
 
-def policy_mode(config: DreamZeroConfig, options: Options) -> Mode:
+def policy_mode(config: DreamZeroConfig, options: Options, decoder: Field) -> Mode:
     """The authors' server for DROID fills in what a request lacks. For other robots that would hide a mistyped key."""
     robot = config.robot
     is_strict = not robot.has_droid_keys
@@ -21,6 +21,7 @@ def policy_mode(config: DreamZeroConfig, options: Options) -> Mode:
     camera = Field(kind="frames", shape=(*config.resolution, 3), any_size=any_size, required=is_strict)
     action_size = sum(channel.size for channel in robot.actions)
     return Mode(
+        start={"decoder": decoder},
         inputs={
             **dict.fromkeys(robot.cameras, camera),
             **{channel.key: Field(kind="array", shape=(channel.size,), required=is_strict) for channel in robot.state},

@@ -1,12 +1,13 @@
 """One call of a DreamZero session."""
 
 import math
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from worldsvc.adapters.decoding.stream import Decoders
 from worldsvc.adapters.dreamzero import observation, prompts
 from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
 from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
@@ -16,8 +17,9 @@ from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.dreamzero.planning import plan_session
 from worldsvc.adapters.dreamzero.sampler import SEED, Branch, Sampler
 from worldsvc.adapters.dreamzero.state import WINDOW_ITEMS, EpisodeState
+from worldsvc.adapters.text_contexts import TextContexts
 from worldsvc.sdk import Generation, Image, Model, Progress, Slices, Step, Timing, Values, Video, VideoRequest
-from worldsvc.sdk.wan import Context, PromptTokenizer, WanVae
+from worldsvc.sdk.wan import PromptTokenizer, WanVae
 
 
 class DreamZeroModel(Model):
@@ -31,9 +33,15 @@ class DreamZeroModel(Model):
     warm_up_steps = 2  # A window's later calls commit two frames.
 
     def __init__(
-        self, networks: Networks, tokenize: PromptTokenizer, config: DreamZeroConfig, options: Options
+        self,
+        networks: Networks,
+        decoders: Decoders,
+        tokenize: PromptTokenizer,
+        config: DreamZeroConfig,
+        options: Options,
     ) -> None:
         self.networks = networks
+        self._decoders = decoders
         self._tokenize = tokenize
         self._config = config
         self._streaming = options.history == "streaming"
@@ -42,22 +50,25 @@ class DreamZeroModel(Model):
             self.replays_cheaply = True
         self._history = (StreamingHistory if self._streaming else ReferenceHistory)(networks.vae, config)
         self.sampler = Sampler(networks, config, options)
-        # Sessions with the same prompt share its keys and values, which are freed with the last of those sessions.
-        self._text_contexts: WeakValueDictionary[tuple[int, ...], Context] = WeakValueDictionary()
-        self._negative = self._text_context(tokenize(prompts.NEGATIVE))
+        self._text_contexts = TextContexts(networks.text_encoder, networks.transformer, config.text_length)
+        self._negative = self._text_contexts.of(tokenize(prompts.NEGATIVE))
         self.constants = self._negative, self.sampler.constants
         dtype = networks.transformer.dtype
-        self.workspace_bytes = plan_session(config, self._streaming, dtype, prompt_tokens=0).workspace
+        self.workspace_bytes = plan_session(config, decoders.config, self._streaming, dtype, prompt_tokens=0).workspace
 
     def warm_up_inputs(self, mode: str) -> list[Values]:
         """A whole window without video, to run passes with two branches and with one. Then two calls that decode."""
         window: list[Values] = [{}] * (self._config.window // BLOCK)
         return [*window, *[{"return_frames": True}] * 2]
 
+    def warm_up_job(self) -> Generation:
+        return self._decoders.warm_up(*self._config.video_size)
+
     def session_bytes(self, mode: str, inputs: Values) -> int:
         tokens = len(self._prompt_ids(inputs.get("prompt", "")))
         dtype = self.networks.transformer.dtype
-        plans = [plan_session(self._config, self._streaming, dtype, tokens, finalized) for finalized in (False, True)]
+        plan_for = partial(plan_session, self._config, self._decoders.config, self._streaming, dtype, tokens)
+        plans = [plan_for(finalized) for finalized in (False, True)]
         on_request = sum(plans[0].on_request.values()) if inputs.get("return_frames") else 0
         return max(plan.session for plan in plans) + on_request
 
@@ -76,7 +87,9 @@ class DreamZeroModel(Model):
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
         yield from ()
-        EpisodeState(step.session_id, step.manager, BLOCK).seed = SEED if seed is None else seed
+        state = EpisodeState(step.session_id, step.manager, BLOCK)
+        state.seed = SEED if seed is None else seed
+        state.decoder = self._decoders.config.choose(inputs.get("decoder"))
 
     def step(self, step: Step, inputs: Values) -> Slices[Values]:
         state = EpisodeState(step.session_id, step.manager, BLOCK)
@@ -90,7 +103,7 @@ class DreamZeroModel(Model):
             yield from self._history.push(state, canvases, inputs)
         if starts_window:
             state.prompt_ids = prompt_ids
-            state.text_context = self._text_context(prompt_ids)
+            state.text_context = self._text_contexts.of(prompt_ids)
             yield
             observed = yield from self._start_window(state, self._history.as_video(canvases[-1:]))
         else:
@@ -112,10 +125,11 @@ class DreamZeroModel(Model):
         step = Step.for_job("policy", timing)
         seed = (request.seed + output) % (1 << 63)
         state = EpisodeState(step.session_id, step.manager, BLOCK)
+        state.decoder = self._decoders.config.choose(request.sampling.get("decoder"))
         inputs: dict[str, object] = {"seed": seed, "return_frames": True}
         made = 0
         timing.enter("encode")
-        state.text_context = self._text_context(self._prompt_ids(request.prompt))
+        state.text_context = self._text_contexts.of(self._prompt_ids(request.prompt))
         anchor = self._history.as_video(observation.start_canvas(image, seed, self._config))
         while True:
             timing.enter("encode")
@@ -132,7 +146,7 @@ class DreamZeroModel(Model):
                     return
                 yield Progress(made / request.frames)
                 inputs |= observation.state_after(outputs["actions"], self._config)
-            anchor = video[:, :, -1:]
+            anchor = video[:, :, -1:].to(latents.dtype)
 
     def _predict(
         self, step: Step, state: EpisodeState, observed: Tensor, inputs: Values
@@ -164,7 +178,7 @@ class DreamZeroModel(Model):
         outputs: dict[str, object] = {"actions": observation.restore_actions(actions, inputs, self._config)}
         calls_left = math.ceil((self._config.window - state.position) / BLOCK)
         if latents is None or step.steps_to_follow > calls_left:  # The next window starts the decoder afresh.
-            state.vae_decoder_cache = ()
+            state.end_video()
         else:
             step.timing.enter("decode")
             video = yield from self._decode(state, latents, starts_window)
@@ -173,13 +187,6 @@ class DreamZeroModel(Model):
 
     def _prompt_ids(self, task: str) -> tuple[int, ...]:
         return self._tokenize(self._config.robot.wording.positive(task))
-
-    def _text_context(self, ids: tuple[int, ...]) -> Context:
-        if (context := self._text_contexts.get(ids)) is None:
-            rows = self.networks.text_encoder(ids)
-            context = self.networks.transformer.text_context(rows, padded_to=self._config.text_length)
-            self._text_contexts[ids] = context
-        return context
 
     def _branches(self, state: EpisodeState) -> list[Branch]:
         texts = state.text_context, self._negative
@@ -193,7 +200,7 @@ class DreamZeroModel(Model):
         state.condition_encoder_cache = tuple(cache)
         state.position = 0
         state.kv_cache = ((), ())
-        state.vae_decoder_cache = ()
+        state.end_video()
         return latent
 
     def _extend_condition(self, state: EpisodeState, frames: int) -> Slices[None]:
@@ -212,9 +219,8 @@ class DreamZeroModel(Model):
     def _decode(self, state: EpisodeState, latents: Tensor, starts_window: bool) -> Slices[Tensor]:
         """The video continues the previous call's, if that call decoded any. Otherwise it continues the anchor."""
         skipped = 0
-        if not state.vae_decoder_cache:
+        if not state.is_decoding:
             latents = torch.cat([state.condition[:, :, :1], latents], dim=2)
             skipped = 0 if starts_window else 1
-        video, cache = yield from self.networks.vae.decode(latents, state.vae_decoder_cache)
-        state.vae_decoder_cache = tuple(cache)
+        video = yield from self._decoders.decode(state, latents)
         return video[:, :, skipped:]

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from worldsvc.adapters.dreamzero.config import DreamZeroConfig
 from worldsvc.sdk import Workspace
-from worldsvc.sdk.wan import ImageEncoder, TextEncoder, WanTransformer, WanVae, rope
+from worldsvc.sdk.wan import ImageEncoder, Taehv, TextEncoder, WanTransformer, WanVae, rope
 
 
 class RobotLinear(nn.Module):
@@ -63,3 +63,4 @@ class Networks(nn.Module):
         self.text_encoder = TextEncoder(head.text_encoder_cfg)
         self.image_encoder = ImageEncoder(head.image_encoder_cfg)
         self.vae = WanVae(config.vae)
+        self.taehv: Taehv | None = None  # It has a file of its own, so the adapter adds it.

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
+from worldsvc.adapters.decoding.choice import DecoderOptions
 from worldsvc.adapters.dreamzero.prompts import PLACEHOLDER
+from worldsvc.adapters.fields import COMMA_SEPARATED
 
-_Pair = Annotated[tuple[float, float], BeforeValidator(lambda text: text.split(",") if isinstance(text, str) else text)]
+_Pair = Annotated[tuple[float, float], COMMA_SEPARATED]
 
 
-class Options(BaseModel, frozen=True, extra="forbid"):
+class Options(DecoderOptions, frozen=True, extra="forbid"):
     speed: Literal["exact", "realtime"] = "exact"  # `realtime` is lossy: fewer passes, and FP8 if the device has it.
     history: Literal["reference", "streaming"] = "reference"
     step_cache: Literal["5", "6", "7", "8", "16", "dynamic"] = "8"

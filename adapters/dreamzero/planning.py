@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from worldsvc.adapters.decoding.config import DecoderConfig
 from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
 from worldsvc.adapters.dreamzero.history import ReferenceHistory, StreamingHistory
 from worldsvc.sdk import MemoryPlan
@@ -11,7 +12,12 @@ from worldsvc.sdk.wan import FRAMES_PER_LATENT, ImageEncoder, WanVae
 
 
 def plan_session(
-    config: DreamZeroConfig, streaming: bool, dtype: torch.dtype, prompt_tokens: int, finalized: bool = True
+    config: DreamZeroConfig,
+    decoders: DecoderConfig,
+    streaming: bool,
+    dtype: torch.dtype,
+    prompt_tokens: int,
+    finalized: bool = True,
 ) -> MemoryPlan:
     """The weights are left out, because they are slow to count.
 
@@ -22,7 +28,8 @@ def plan_session(
     itemsize = dtype.itemsize
     frame_tokens = config.dit.frame_seqlen
     robot_tokens = config.head.action_horizon + 1  # The actions and the state.
-    encoder_cache, decoder_cache = (itemsize * count for count in WanVae.cache_elements(config.vae, *config.video_size))
+    encoder_cache = itemsize * WanVae.cache_elements(config.vae, *config.video_size)[0]
+    decoder_cache = itemsize * decoders.cache_elements(*config.video_size)
     latent = itemsize * config.vae.z_dim * math.prod(config.latent_size)
     buffered = (StreamingHistory if streaming else ReferenceHistory).buffered
 
@@ -54,11 +61,12 @@ def plan_session(
     activations = itemsize * transformer.activation_elements(BLOCK * frame_tokens + robot_tokens)
     one_branch = activations + longest_prompt  # Its prompt is copied for padding.
     visible_tokens = config.window * frame_tokens + robot_tokens
+    on_request = {"vae_decoder_cache": decoder_cache, "decoder_latents": decoders.kept_frames * latent}
     return MemoryPlan(
         weights={},
         items={name: peak for name, peak in peaks.items() if peak},
         session=max(sum(held.values()) for held in after_each_call),
-        on_request={"vae_decoder_cache": decoder_cache},
+        on_request={name: nbytes for name, nbytes in on_request.items() if nbytes},
         workspace=4 * itemsize * visible_tokens * transformer.dim,  # Keys and values, of both branches.
         units={"KV of one frame, one prompt": itemsize * transformer.kv_elements(frame_tokens)},
         working=old_caches + negative_prompt + max(vae_activations, 2 * one_branch),

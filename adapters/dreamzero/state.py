@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from worldsvc.adapters.decoding.stream import DecoderState
 from worldsvc.adapters.encoder_stream import EncoderStreamView
 from worldsvc.sdk import Item
 from worldsvc.sdk.wan import Context
@@ -14,7 +15,7 @@ class DreamZeroStateAdapter(EncoderStreamView):
     """
 
 
-class EpisodeState(DreamZeroStateAdapter):
+class EpisodeState(DreamZeroStateAdapter, DecoderState):
     """The rest of the state, which is not public."""
 
     seed: Item[int] = Item()
@@ -29,7 +30,6 @@ class EpisodeState(DreamZeroStateAdapter):
     condition: Item[Tensor] = Item()  # The anchor and the grey frames after it, encoded as far as has been needed.
     condition_encoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
     kv_cache: Item[tuple[tuple[Tensor, ...], ...]] = Item(tuple)  # The positive prompt's blocks, and the negative's.
-    vae_decoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
 
 
 WINDOW_ITEMS = (
@@ -39,4 +39,6 @@ WINDOW_ITEMS = (
     "condition_encoder_cache",
     "kv_cache",
     "vae_decoder_cache",
+    "decoder_latents",
+    "undecoded",
 )

@@ -7,10 +7,12 @@ from functools import partial
 import torch
 from pydantic import BaseModel
 
+from worldsvc.adapters.decoding.choice import DecoderChoice
 from worldsvc.adapters.matrix_game.actions import ActionConfig, ActionSettings
 from worldsvc.adapters.matrix_game.model import MatrixGameModel, Networks
 from worldsvc.adapters.matrix_game.presets import BACKBONE, HUB_ID, PRESETS, TURN, Options
 from worldsvc.adapters.rollout import describing
+from worldsvc.adapters.rollout.image_condition import ImageCondition
 from worldsvc.adapters.rollout.model import MODE
 from worldsvc.sdk import (
     Adapter,
@@ -52,6 +54,7 @@ class MatrixGameAdapter(Adapter):
         self._generator = TransformerFile(repository, self._preset.weights, released=BACKBONE)
         self._vae = VaeFile(repository)
         self._clip = ImageEncoderFile(repository)
+        self._decoders = DecoderChoice(self._options, BACKBONE.out_dim)
         self._files = [self._generator, self._vae, self._clip]
         self._settings = self._generator.read_settings(_Settings, "config.json")
 
@@ -63,9 +66,15 @@ class MatrixGameAdapter(Adapter):
         picture = (*self._options.size[::-1], 3)
         image = Field(kind="image", shape=picture, required=True, any_size=True, scaling="bilinear", about="the world")
         frames = Field(kind="frames", shape=picture, required=True)
-        mode = Mode(start={"image": image}, inputs=self._controls(), outputs={"frames": frames})
+        start = {"image": image, "decoder": self._decoders.field()}
+        mode = Mode(start=start, inputs=self._controls(), outputs={"frames": frames})
         offer = describing.video_offer(
-            self._options, image="required", prescale="bilinear", reads_prompt=False, sampling={"controls": ""}
+            self._options,
+            self._decoders,
+            image="required",
+            prescale="bilinear",
+            reads_prompt=False,
+            sampling={"controls": ""},
         )
         return Description(name=self._repository.name, family="matrix_game", modes={MODE: mode}, fps=_FPS, video=offer)
 
@@ -86,7 +95,7 @@ class MatrixGameAdapter(Adapter):
             units={"KV of one frame": itemsize * sizes.frame_kv, "mouse KV of one frame": itemsize * mouse_kv},
             note=f"The caches are {options.cached_frames} frames of a window of {options.window}: the current chunk's "
             "are scratch, and the keyboard's are made anew from action_track. condition_encoder_cache is let go at "
-            f"latent frame {networks.condition_frames}.",
+            f"latent frame {ImageCondition(networks).frames}.",
             working=itemsize * (networks.working_elements(options) + evicted),
         )
 
@@ -105,6 +114,7 @@ class MatrixGameAdapter(Adapter):
         return self._generator.could_hold(self._networks().transformer)
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> MatrixGameModel:
+        self._decoders.fetch()
         for file in self._files:
             file.fetch()
         networks = self._networks(workspace)
@@ -116,10 +126,12 @@ class MatrixGameAdapter(Adapter):
         actions.load_strictly(networks.actions, device, dtype, action_name, ignored=never_applied)
         self._clip.load_into(networks.image_encoder, device, dtype)
         self._vae.load_into(networks.vae, device, dtype)
+        self._decoders.load_beside(networks, device, dtype)
         return MatrixGameModel(networks, self._options, self._controls())
 
     def fingerprint(self) -> str:
-        return describing.fingerprint(self._files, self._options, {"variant"}, self._generator.settings, self._settings)
+        own = describing.fingerprint(self._files, self._options, {"variant"}, self._generator.settings, self._settings)
+        return own + self._decoders.fingerprint()
 
     def _networks(self, workspace: Workspace | None = None) -> Networks:
         transformer = self._generator.config()
@@ -131,7 +143,7 @@ class MatrixGameAdapter(Adapter):
                 f"{self._generator.name} does not fit the widths of {self._clip.name} or {self._vae.name}"
             )
         with torch.device("meta"):
-            return Networks(transformer, vae, clip, self._action_sizes(), workspace)
+            return Networks(transformer, self._decoders.config(vae), clip, self._action_sizes(), workspace)
 
     def _action_sizes(self) -> ActionConfig:
         if weights := self._generator.weights():

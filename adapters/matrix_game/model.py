@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldsvc.adapters.decoding.config import DecoderConfig
 from worldsvc.adapters.matrix_game.actions import ActionConfig, ActionModules, Steering
 from worldsvc.adapters.matrix_game.presets import Options
-from worldsvc.adapters.rollout.model import MODE, RolloutModel, RolloutNetworks, RolloutState, evict
+from worldsvc.adapters.rollout.image_condition import ConditionedState, ImageCondition
+from worldsvc.adapters.rollout.model import MODE, RolloutModel
+from worldsvc.adapters.rollout.networks import RolloutNetworks
+from worldsvc.adapters.rollout.state import evict
 from worldsvc.sdk import (
     Field,
     Generation,
@@ -19,30 +23,17 @@ from worldsvc.sdk import (
     Step,
     Timing,
     Values,
-    Video,
     VideoRequest,
     Workspace,
     bad_input,
     read_controls,
     to_device,
 )
-from worldsvc.sdk.wan import (
-    FRAMES_PER_LATENT,
-    ChunkConditions,
-    ClipConfig,
-    Context,
-    ImageEncoder,
-    TransformerConfig,
-    VaeConfig,
-    WanVae,
-    fit_image,
-)
+from worldsvc.sdk.wan import ChunkConditions, ClipConfig, Context, ImageEncoder, TransformerConfig, fit_image
 
 
-class GameState(RolloutState):
+class GameState(ConditionedState):
     image_context: Item[Context] = Item()
-    condition: Item[Tensor] = Item()  # The image and the grey frames after it, encoded as far as has been needed.
-    condition_encoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
     action_track: Item[Tensor] = Item()  # The newest actions, with a row for each video frame.
     mouse_cache: Item[tuple[Tensor, ...]] = Item(tuple)
 
@@ -51,16 +42,14 @@ class Networks(RolloutNetworks):
     def __init__(
         self,
         transformer: TransformerConfig,
-        vae: VaeConfig,
+        decoders: DecoderConfig,
         clip: ClipConfig,
         actions: ActionConfig,
         workspace: Workspace | None,
     ) -> None:
-        super().__init__(transformer, vae, workspace)
+        super().__init__(transformer, decoders, workspace)
         self.actions = ActionModules(actions, transformer.dim)
         self.image_encoder = ImageEncoder(clip)
-        # The condition ends with the first frame whose receptive field holds only grey. Later frames would equal it.
-        self.condition_frames = vae.receptive_field // FRAMES_PER_LATENT + 2
 
     def mouse_elements(self, options: Options) -> int:
         """How many numbers one frame of the mouse cache holds."""
@@ -77,9 +66,8 @@ class Networks(RolloutNetworks):
             "kv_cache": options.cached_frames * sizes.frame_kv,
             "mouse_cache": options.cached_frames * self.mouse_elements(options),
             "image_context": self.transformer.config.kv_elements(ImageEncoder.TOKENS),
-            "condition": self.condition_frames * sizes.latent,
-            "condition_encoder_cache": sizes.encoder_cache,
-            "vae_decoder_cache": sizes.decoder_cache,
+            **ImageCondition(self).session_elements(options.size),
+            **self.decoder_elements(options),
             "latents": options.chunk * sizes.latent,
             "action_track": config.rows_for(options.window) * (config.keys + config.axes),
         }
@@ -93,6 +81,7 @@ class MatrixGameModel(RolloutModel):
         super().__init__(networks, options)
         self._options = options
         self._controls = controls
+        self._image = ImageCondition(networks)
         (self._idle,) = read_controls("", controls)
         self._session_bytes = self._dtype.itemsize * sum(networks.session_elements(options).values())
 
@@ -100,18 +89,16 @@ class MatrixGameModel(RolloutModel):
         return self._session_bytes
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
-        return self.begin(step, self._as_video(inputs["image"][None]), seed or 0)
+        return self.begin(step, self._as_video(inputs["image"][None]), seed or 0, inputs.get("decoder"))
 
-    def begin(self, step: Step, image: Tensor, seed: int) -> Slices[None]:
-        """The image [1, 3, 1, H, W] only conditions the stream. The first frame is generated like any other."""
+    def begin(self, step: Step, image: Tensor, seed: int, decoder: str | None = None) -> Slices[None]:
+        """`image` is [1, 3, 1, H, W]."""
         step.timing.enter("encode")
         state = GameState(step.session_id, step.manager)
-        state.seed = seed
-        state.size = (image.shape[4], image.shape[3])
+        self._start(state, seed, (image.shape[4], image.shape[3]), decoder)
         state.image_context = self.networks.transformer.image_context(self.networks.image_encoder(image[:, :, 0]))
         yield
-        state.condition, cache = yield from self.networks.vae.encode(image)
-        state.condition_encoder_cache = tuple(cache)
+        yield from self._image.begin(state, image)
 
     def step(self, step: Step, inputs: Values) -> Slices[Values]:
         state = GameState(step.session_id, step.manager)
@@ -124,8 +111,7 @@ class MatrixGameModel(RolloutModel):
         state.action_track = torch.cat([past, rows])[-config.rows_for(self._options.window) :].clone()
         latents = yield from self._denoise(step, state, self._conditions_to_denoise(state, start))
         state.append(latents, keep=0)
-        video = yield from self._decode(step, state, latents)
-        return {} if video is None else {"frames": Video(video)}
+        return (yield from self._decode(step, state, latents))
 
     def finalize(self, step: Step) -> Slices[None]:
         state = GameState(step.session_id, step.manager)
@@ -139,18 +125,13 @@ class MatrixGameModel(RolloutModel):
             state.mouse_cache = evict((*state.mouse_cache, *steering.mouse_blocks()), options.cached_frames)
             state.committed = state.position
         step.timing.enter("encode")
-        state.condition, state.condition_encoder_cache = yield from self.networks.vae.extend_with_grey(
-            state.condition,
-            state.condition_encoder_cache,
-            state.position + self._chunk,
-            self.networks.condition_frames,
-        )
+        yield from self._image.extend(state, state.position + self._chunk)
 
     def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
         assert image is not None, "the offer requires one"
         step = Step.for_job(MODE, timing)
         start = self._as_video(fit_image(image, request.height, request.width, "bilinear")[None])
-        yield from self.begin(step, start, request.seed + output)
+        yield from self.begin(step, start, request.seed + output, request.sampling.get("decoder"))
         script = read_controls(request.sampling["controls"], self._controls)
         inputs = itertools.chain(script, itertools.repeat(script[-1]))
         yield from self._roll_out(step, GameState(step.session_id, step.manager), request.frames, inputs)
@@ -165,10 +146,7 @@ class MatrixGameModel(RolloutModel):
         return self._conditions(state, start, self.steering(state, start), commits=False)
 
     def _conditions(self, state: GameState, start: int, steering: Steering, commits: bool) -> ChunkConditions:
-        frames = state.condition.split(1, dim=2)
-        last = state.condition.shape[2] - 1
-        encoded = torch.cat([frames[min(index, last)] for index in range(start, start + self._chunk)], dim=2)
-        channels = [WanVae.with_image_mask(encoded, starts_with_image=start == 0)]
+        channels = [self._image.channels(state, start, start + self._chunk)]
         return ChunkConditions(start, state.image_context, state.kv_cache, channels, steering.inserts(commits))
 
     def _rows(self, inputs: Values, start: int) -> Tensor:

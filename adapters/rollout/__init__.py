@@ -1,1 +1,1 @@
-"""What the Self-Forcing family and Matrix-Game share: endless video, a few latent frames at a time."""
+"""What the Self-Forcing family, Matrix-Game and LingBot-World share: endless video, a chunk at a time."""

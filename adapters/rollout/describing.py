@@ -6,14 +6,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from worldsvc.adapters.decoding.choice import DecoderChoice
 from worldsvc.adapters.rollout.options import SIZE_MULTIPLE, RolloutOptions
 from worldsvc.sdk import CheckpointFile, VideoOffer
 from worldsvc.sdk.wan import FRAMES_PER_LATENT
 
 
-def video_offer(options: RolloutOptions, **particulars: Any) -> VideoOffer:
+def video_offer(options: RolloutOptions, decoders: DecoderChoice, **particulars: Any) -> VideoOffer:
     fixed = {"num_inference_steps": len(options.timesteps), "guidance_scale": 1.0, "flow_shift": options.shift}
-    return VideoOffer(
+    offer = VideoOffer(
         size=options.size,
         size_multiple=SIZE_MULTIPLE,
         frames=81,
@@ -21,6 +22,7 @@ def video_offer(options: RolloutOptions, **particulars: Any) -> VideoOffer:
         fixed=fixed,
         **particulars,
     )
+    return decoders.add_to(offer)
 
 
 def fingerprint(

@@ -1,30 +1,28 @@
 """The settings that weights do not hold. Each release has its own defaults."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from worldsvc.adapters.decoding.choice import DecoderOptions
+from worldsvc.adapters.fields import COMMA_SEPARATED
 from worldsvc.sdk import StartupError
 from worldsvc.sdk.wan import FRAMES_PER_LATENT, TRAINING_STEPS, VideoSize
 
 SIZE_MULTIPLE = 16
 
 _Timestep = Annotated[int, Field(ge=0, le=TRAINING_STEPS)]
+Timesteps = Annotated[tuple[_Timestep, ...], Field(min_length=1), COMMA_SEPARATED]
 
 
-class RolloutOptions(BaseModel, frozen=True, extra="forbid"):
+class RolloutOptions(DecoderOptions, frozen=True, extra="forbid"):
     size: VideoSize = (832, 480)
-    timesteps: tuple[_Timestep, ...] = Field((1000, 750, 500, 250), min_length=1)
+    timesteps: Timesteps = (1000, 750, 500, 250)
     warp: bool = True
     shift: float = Field(5, gt=0, le=100)
     chunk: PositiveInt = 3  # This and the next two are in latent frames.
     window: PositiveInt = 21  # It counts the sink and the current chunk.
     sink: NonNegativeInt = 0
-
-    @field_validator("timesteps", mode="before")
-    @classmethod
-    def _read_list(cls, value: Any) -> Any:
-        return value.split(",") if isinstance(value, str) else value
 
     @property
     def cached_frames(self) -> int:

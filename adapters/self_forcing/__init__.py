@@ -1,1 +1,1 @@
-"""Self-Forcing, CausVid, LongLive and Krea Realtime: endless video that text steers."""
+"""Self-Forcing, CausVid, LongLive, Krea Realtime and Causal Forcing: endless video that text steers."""

@@ -1,10 +1,13 @@
 """The Self-Forcing family's entry point."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 
+from worldsvc.adapters.decoding.choice import DecoderChoice
 from worldsvc.adapters.rollout import describing
+from worldsvc.adapters.rollout.base_files import BaseFiles
 from worldsvc.adapters.rollout.model import MODE
 from worldsvc.adapters.self_forcing.model import Networks, SelfForcingModel
 from worldsvc.adapters.self_forcing.presets import BASE_MODEL, PRESETS, Options
@@ -16,13 +19,12 @@ from worldsvc.sdk import (
     MemoryPlan,
     Mode,
     Repository,
-    StartupError,
     Weights,
     Workspace,
     parse_config,
     weight_bytes,
 )
-from worldsvc.sdk.wan import PromptTokenizer, TextEncoderFile, TransformerFile, VaeFile
+from worldsvc.sdk.wan import PromptTokenizer, TransformerFile
 
 _FPS = 16
 _AUTHORS_FOLDER = "wan_models/Wan2.1-T2V-1.3B/"  # Where the authors' instructions put the base model's files.
@@ -30,7 +32,7 @@ _AUTHORS_FOLDER = "wan_models/Wan2.1-T2V-1.3B/"  # Where the authors' instructio
 
 class SelfForcingAdapter(Adapter):
     Options = Options
-    hub_ids = tuple(preset.hub_id for preset in PRESETS.values())
+    hub_ids = tuple(dict.fromkeys(preset.hub_id for preset in PRESETS.values()))
 
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
         super().__init__(repository, options)
@@ -40,9 +42,10 @@ class SelfForcingAdapter(Adapter):
         weights = self._options.weights or preset.weights
         self._generator = TransformerFile(repository, weights, preset.containers, preset.sizes)
         self._loras = [CheckpointFile(repository, preset.lora, ("generator_lora",))] if preset.lora else []
-        self._vae = VaeFile(*self._find_base_file(VaeFile.NAME))
-        self._text = TextEncoderFile(*self._find_base_file(TextEncoderFile.NAME))
-        self._tokenizer = CheckpointFile(*self._find_base_file(TextEncoderFile.TOKENIZER))
+        own_folders = () if self._options.base_model else ("", _AUTHORS_FOLDER)
+        self._base = BaseFiles(repository, own_folders, self._options.base_model or BASE_MODEL)
+        self._decoders = DecoderChoice(self._options, preset.sizes.out_dim)
+        self._scaling = preset.scaling
         self._text_length = self._generator.settings.text_len
 
     @staticmethod
@@ -51,17 +54,17 @@ class SelfForcingAdapter(Adapter):
 
     def describe(self) -> Description:
         picture = (*self._options.size[::-1], 3)
+        scaled = partial(Field, shape=picture, any_size=True, scaling=self._scaling)
         mode = Mode(
             start={
-                "image": Field(kind="image", shape=picture, any_size=True, about="a still that the video goes on from"),
-                "frames": Field(
-                    kind="frames", shape=picture, any_size=True, prescale=True, about="video that it goes on from"
-                ),
+                "image": scaled(kind="image", about="a still that the video goes on from"),
+                "frames": scaled(kind="frames", prescale=True, about="video that it goes on from"),
+                "decoder": self._decoders.field(),
             },
             inputs={"prompt": Field(kind="text", about="what the video shows from now on")},
             outputs={"frames": Field(kind="frames", shape=picture, required=True)},
         )
-        offer = describing.video_offer(self._options, image="optional", prescale="lanczos")
+        offer = describing.video_offer(self._options, self._decoders, image="optional", prescale=self._scaling)
         return Description(name=self._repository.name, family="self_forcing", modes={MODE: mode}, fps=_FPS, video=offer)
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
@@ -108,45 +111,35 @@ class SelfForcingAdapter(Adapter):
         return self._generator.could_hold(self._networks().transformer)
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> SelfForcingModel:
+        self._decoders.fetch()
         for file in self._files():
             file.fetch()
+        self._base.check_widths(self._generator)
         networks = self._networks(workspace)
         weights = self._generator.weights()
         for lora in self._loras:
             weights = Weights(weights | lora.weights()).with_lora_merged(self._options.lora_alpha)
         weights.load_strictly(networks.transformer, device, dtype)
-        self._text.load_into(networks.text_encoder, device, dtype)
-        self._vae.load_into(networks.vae, device, dtype)
-        return SelfForcingModel(networks, self._tokenize(), self._options, self._text_length)
+        self._base.text.load_into(networks.text_encoder, device, dtype)
+        self._base.vae.load_into(networks.vae, device, dtype)
+        self._decoders.load_beside(networks, device, dtype)
+        return SelfForcingModel(networks, self._tokenize(), self._options, self._text_length, self._scaling)
 
     def fingerprint(self) -> str:
         locations = {"preset", "weights", "base_model"}
-        return describing.fingerprint(self._files(), self._options, locations, self._generator.settings)
+        own = describing.fingerprint(self._files(), self._options, locations, self._generator.settings)
+        return own + self._decoders.fingerprint()
 
     def _files(self) -> list[CheckpointFile]:
-        return [self._generator, *self._loras, self._tokenizer, self._vae, self._text]
+        return [self._generator, *self._loras, *self._base.all()]
 
     def _networks(self, workspace: Workspace | None = None) -> Networks:
-        transformer = self._generator.config()
-        text = self._text.config()
-        vae = self._vae.config()
-        is_loading = workspace is not None  # Before that, some sizes may still be assumed.
-        if is_loading and (text.dim, vae.z_dim) != (transformer.text_dim, transformer.in_dim):
-            problem = f"{self._text.name} or {self._vae.name} of {self._text.repository.location}"
-            raise StartupError(f"{self._generator.name} does not fit the widths of {problem}")
+        decoders = self._decoders.config(self._base.vae.config())
         with torch.device("meta"):
-            return Networks(transformer, vae, text, workspace)
+            return Networks(self._generator.config(), decoders, self._base.text.config(), workspace)
 
     def _tokenize(self) -> PromptTokenizer:
-        return PromptTokenizer(self._tokenizer.fetch(), self._text_length)
-
-    def _find_base_file(self, name: str) -> tuple[Repository, str]:
-        """Where a file of the base model is: in the release's own folder, or else in the base model's repository."""
-        if self._options.base_model is None:
-            for path in (name, _AUTHORS_FOLDER + name):
-                if self._repository.on_disk(path):
-                    return self._repository, path
-        return Repository(self._options.base_model or BASE_MODEL), name
+        return PromptTokenizer(self._base.tokenizer.fetch(), self._text_length)
 
 
 def _preset_of(repository: Repository) -> str | None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from worldsvc.adapters.rollout.model import RolloutNetworks, evict
+from worldsvc.adapters.rollout.networks import RolloutNetworks
+from worldsvc.adapters.rollout.state import evict, with_sink_moved
 from worldsvc.adapters.self_forcing.presets import Options
 from worldsvc.adapters.self_forcing.state import StreamState
 from worldsvc.sdk import Slices
@@ -22,9 +23,12 @@ class RollingCache:
         self._vae = networks.vae
         self._options = options
 
-    def append(self, state: StreamState, latents: Tensor, video: Tensor | None) -> None:
-        """Store what later chunks need of a finished one. A replay may not have decoded it."""
+    def append(self, state: StreamState, latents: Tensor) -> None:
+        """Store what later chunks need of a finished one."""
         state.append(latents, keep=0)
+
+    def note_video(self, state: StreamState, video: Tensor) -> None:
+        """The same for its frames, unless a replay has left them out."""
 
     def update(self, state: StreamState, last_context: Context) -> Slices[None]:
         """Before a chunk. `last_context` is the prompt's context that the last chunk had."""
@@ -48,19 +52,16 @@ class RollingCache:
         state.committed = stop
 
     def _conditions(self, state: StreamState, start: int, context: Context, cache: Sequence[Tensor]) -> ChunkConditions:
-        # Relative positions number the visible frames 0, 1, 2... Attention depends only on differences of position, so
-        # it is enough to move the sink forward, over the gap that evicted frames have left.
-        if self._options.positions == "relative" and (gap := start - len(cache) - state.sink_start):
-            sink = self._options.sink
-            moved_sink = [self._transformer.moved(block, gap) for block in cache[:sink]]
-            cache = (*moved_sink, *cache[sink:])
+        if self._options.positions == "relative":
+            gap = start - len(cache) - state.sink_start
+            cache = with_sink_moved(self._transformer, cache, self._options.sink, gap)
         return ChunkConditions(start, context, cache)
 
 
 class RecachingCache(RollingCache):
     """LongLive's policy. When the prompt changes, the window's frames are committed again under the new prompt."""
 
-    def append(self, state: StreamState, latents: Tensor, video: Tensor | None) -> None:
+    def append(self, state: StreamState, latents: Tensor) -> None:
         state.append(latents, keep=self._options.window)
 
     def update(self, state: StreamState, last_context: Context) -> Slices[None]:
@@ -78,24 +79,27 @@ class RecachingCache(RollingCache):
 class RebuildingCache(RollingCache):
     """Krea's policy. The cache is rebuilt for each chunk from the newest frames, with an anchor for the oldest."""
 
-    def append(self, state: StreamState, latents: Tensor, video: Tensor | None) -> None:
-        options = self._options
+    def append(self, state: StreamState, latents: Tensor) -> None:
         if state.position == 0:
             state.first_latent = latents[:, :, :1].clone()
-        elif not options.keep_first_frame and video is not None:
+        state.committed = state.position
+        state.append(latents, keep=self._options.cached_frames - 1)
+
+    def note_video(self, state: StreamState, video: Tensor) -> None:
+        options = self._options
+        if options.has_anchors and state.position > options.chunk:
             # One latent frame of this chunk will be a rebuilt cache's oldest. Its last video frame is the anchor.
             replaced = -options.cached_frames % options.chunk
             picture = video[:, :, FRAMES_PER_LATENT * (replaced + 1 - options.chunk) - 1]
-            state.anchors = (*state.anchors, picture[:, :, None].clone())[-anchors_kept(options) :]
-        state.committed = state.position
-        state.append(latents, keep=options.cached_frames - 1)
+            anchor = picture[:, :, None].to(self._transformer.dtype, copy=True)
+            state.anchors = (*state.anchors, anchor)[-anchors_kept(options) :]
 
     def conditions(self, state: StreamState, last_context: Context) -> Slices[ChunkConditions]:
         options = self._options
         blocks: list[Tensor] = []
         if count := min(state.position, options.cached_frames):
             anchor = state.first_latent
-            if not options.keep_first_frame and state.position - state.given >= options.window:
+            if options.has_anchors and state.position - state.given >= options.window:
                 anchor, _ = yield from self._vae.encode(state.anchors[0])
             after_anchor = state.latents[len(state.latents) - (count - 1) :]
             frames = torch.cat([anchor, *after_anchor], dim=2)

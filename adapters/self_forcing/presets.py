@@ -1,18 +1,29 @@
-"""The four releases: their files, and the settings that they were trained with."""
+"""The releases: their files, and the settings that they were trained with."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from worldsvc.adapters.rollout.options import RolloutOptions
+from worldsvc.adapters.rollout.options import RolloutOptions, Timesteps
 from worldsvc.sdk.wan import WAN_1_3B, WAN_14B, TransformerConfig
 
 BASE_MODEL = "Wan-AI/Wan2.1-T2V-1.3B"
 
+_PresetName = Literal[
+    "self_forcing",
+    "causvid",
+    "longlive",
+    "krea",
+    "causal_forcing",
+    "causal_forcing_framewise",
+    "causal_forcing_2step",
+    "causal_forcing_1step",
+]
+
 
 class Options(RolloutOptions, frozen=True):
-    preset: Literal["self_forcing", "causvid", "longlive", "krea"] | None = None
+    preset: _PresetName | None = None
     weights: str | None = None
     base_model: str | None = None
     lora_alpha: PositiveFloat | None = None
@@ -21,6 +32,12 @@ class Options(RolloutOptions, frozen=True):
     global_sink: bool = True
     keep_first_frame: bool = False
     blend: PositiveInt = 1
+    first_timesteps: Timesteps | None = None  # Of the first chunk that is generated, if it has its own.
+
+    @property
+    def has_anchors(self) -> bool:
+        """Whether decoded frames are encoded again, to begin a rebuilt cache."""
+        return self.cache == "rebuild" and not self.keep_first_frame
 
     @property
     def scratch_frames(self) -> int:
@@ -39,12 +56,20 @@ class Preset:
     containers: tuple[str, ...] = ("generator", "generator_ema")
     lora: str | None = None
     sizes: TransformerConfig = WAN_1_3B
+    scaling: Literal["lanczos", "stretch_bilinear"] = "lanczos"  # Of a start image or video.
+
+
+_CAUSAL_FORCING = "zhuhz22/Causal-Forcing"
+_AVERAGED_FIRST = ("generator_ema", "generator")
+_FOUR_STEPS = (1000, 750, 500, 250)
+
+
+def _frame_wise(weights: str, **settings: tuple[int, ...]) -> Preset:
+    return Preset(_CAUSAL_FORCING, weights, {"chunk": 1, **settings}, _AVERAGED_FIRST, scaling="stretch_bilinear")
 
 
 PRESETS = {
-    "self_forcing": Preset(
-        "gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt", containers=("generator_ema", "generator")
-    ),
+    "self_forcing": Preset("gdhe17/Self-Forcing", "checkpoints/self_forcing_dmd.pt", containers=_AVERAGED_FIRST),
     "causvid": Preset(
         "tianweiy/CausVid",
         "autoregressive_checkpoint/model.pt",
@@ -61,5 +86,13 @@ PRESETS = {
         "krea-realtime-video-14b.safetensors",
         {"timesteps": (1000, 750, 500, 250, 0), "cache": "rebuild", "window": 6, "blend": 4},
         sizes=WAN_14B,
+    ),
+    "causal_forcing": Preset(_CAUSAL_FORCING, "chunkwise/causal_forcing.pt"),
+    "causal_forcing_framewise": _frame_wise("framewise/causal_forcing.pt"),
+    "causal_forcing_2step": _frame_wise(
+        "causal-forcing++/framewise-2step.pt", timesteps=(1000, 500), first_timesteps=_FOUR_STEPS
+    ),
+    "causal_forcing_1step": _frame_wise(
+        "causal-forcing++/framewise-1step.pt", timesteps=(1000,), first_timesteps=_FOUR_STEPS
     ),
 }

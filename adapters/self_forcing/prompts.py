@@ -1,12 +1,11 @@
 """From a session's prompt to the context of its next chunk."""
 
-from weakref import WeakValueDictionary
-
 from torch import Tensor
 from torch.nn import functional
 
 from worldsvc.adapters.self_forcing.state import StreamState
-from worldsvc.sdk.wan import Context, TextEncoder, WanTransformer
+from worldsvc.adapters.text_contexts import TextContexts
+from worldsvc.sdk.wan import TextEncoder, WanTransformer
 
 
 class Prompts:
@@ -17,8 +16,7 @@ class Prompts:
         self._transformer = transformer
         self._length = length
         self._last_step = blend - 1
-        # Sessions with the same prompt share its keys and values, which are freed with the last of those sessions.
-        self._shared: WeakValueDictionary[tuple[int, ...], Context] = WeakValueDictionary()
+        self._contexts = TextContexts(encoder, transformer, length)
 
     def advance(self, state: StreamState, ids: tuple[int, ...]) -> None:
         """Call this once for each chunk. `text_context` stays the same object unless it changes."""
@@ -26,10 +24,10 @@ class Prompts:
             is_first = not state.prompt_ids
             state.prompt_ids = ids
             if self._last_step == 0:  # There is no blending.
-                state.text_context = self._shared_context(ids)
+                state.text_context = self._contexts.of(ids)
             elif is_first:
                 state.blend_rows = (self._encoder(ids),)
-                state.text_context = self._shared_context(ids, state.blend_rows[0])
+                state.text_context = self._contexts.of(ids, state.blend_rows[0])
             else:
                 state.blend_rows = (self._rows(state), self._encoder(ids))
                 state.blend_step = 0
@@ -39,14 +37,7 @@ class Prompts:
                 state.text_context = self._transformer.text_context(self._rows(state), self._length)
             else:
                 state.blend_rows = state.blend_rows[1:]
-                state.text_context = self._shared_context(ids, state.blend_rows[0])
-
-    def _shared_context(self, ids: tuple[int, ...], rows: Tensor | None = None) -> Context:
-        if (context := self._shared.get(ids)) is None:
-            rows = self._encoder(ids) if rows is None else rows
-            context = self._transformer.text_context(rows, self._length)
-            self._shared[ids] = context
-        return context
+                state.text_context = self._contexts.of(ids, state.blend_rows[0])
 
     def _rows(self, state: StreamState) -> Tensor:
         """The text embeddings at the blend's current step."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from worldsvc.adapters.rollout.model import RolloutState
+from worldsvc.adapters.rollout.state import RolloutState
 from worldsvc.sdk import Item
 from worldsvc.sdk.wan import Context
 

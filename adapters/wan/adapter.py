@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from worldsvc.adapters.decoding.choice import DecoderChoice
 from worldsvc.adapters.wan.config import PIPELINES, Options, read_config
 from worldsvc.adapters.wan.model import TEXT_LENGTH, WanModel, working_bytes
 from worldsvc.adapters.wan.networks import Networks, load_networks
@@ -39,6 +40,7 @@ class WanAdapter(Adapter):
         super().__init__(repository, options)
         self._options = Options.model_validate(self._given_options)
         self._config = read_config(repository, self._options)
+        self._decoders = DecoderChoice(self._options, self._config.vae.z_dim)
 
     @staticmethod
     def recognises(repository: Repository) -> bool:
@@ -68,20 +70,28 @@ class WanAdapter(Adapter):
         )
         fps = 24 if config.vae.is_residual else 16
         return Description(
-            name=self._repository.name, family="wan", modes={}, fps=fps, video=offer, lora_targets=tuple(config.experts)
+            name=self._repository.name,
+            family="wan",
+            modes={},
+            fps=fps,
+            video=self._decoders.add_to(offer),
+            lora_targets=tuple(config.experts),
         )
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         """The working memory is that of a request of the default size."""
-        working = working_bytes(self._config, dtype, *_SIZE, _FRAMES)
+        working = working_bytes(self._config, self._decoders.config(self._config.vae), dtype, *_SIZE, _FRAMES)
         weights = weight_bytes(self.outline(), dtype)
         return MemoryPlan(weights, items={}, session=0, on_request={}, workspace=0, working=working)
 
     def outline(self) -> Networks:
         with torch.device("meta"):
-            return Networks(self._config)
+            networks = Networks(self._config)
+        networks.taehv = self._decoders.config(self._config.vae).outline_taehv()
+        return networks
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> WanModel:
+        self._decoders.fetch()
         tokenizer = PromptTokenizer(self._repository.file("tokenizer/tokenizer.json"), TEXT_LENGTH)
         processor = None
         if self._config.clip is not None:
@@ -92,7 +102,8 @@ class WanAdapter(Adapter):
             )
         warm_up = self._warm_up_request(device)
         networks = load_networks(self._repository, self._config, device, dtype, workspace)
-        return WanModel(networks, self._config, tokenizer, processor, warm_up)
+        decoders = self._decoders.load_beside(networks, device, dtype)
+        return WanModel(networks, decoders, self._config, tokenizer, processor, warm_up)
 
     def _warm_up_request(self, device: torch.device) -> VideoRequest:
         """On a GPU, cuDNN's plans and compiled code depend on the size, so the clip has the default size.

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, field_validator
 
+from worldsvc.adapters.decoding.choice import DecoderOptions
 from worldsvc.adapters.wan.schedules import FASTWAN_TIMESTEPS, TURBOWAN_I2V_TIMESTEPS, TURBOWAN_TIMESTEPS
 from worldsvc.sdk import Repository, StartupError, parse_config
 from worldsvc.sdk.wan import TransformerConfig, VaeConfig
@@ -12,7 +13,7 @@ from worldsvc.sdk.wan import TransformerConfig, VaeConfig
 PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline", "WanImageToVideoDmdPipeline")
 
 
-class Options(BaseModel, frozen=True, extra="forbid"):
+class Options(DecoderOptions, frozen=True, extra="forbid"):
     schedule: Literal["checkpoint", "fastwan", "turbowan"] = "checkpoint"
     warm_up: tuple[int, int, int] | None = None  # The width, height and frames of the clip that is made at start-up.
 

@@ -9,6 +9,8 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from worldsvc.adapters.decoding.config import DecoderConfig
+from worldsvc.adapters.decoding.stream import Decoders
 from worldsvc.adapters.wan.config import WanConfig
 from worldsvc.adapters.wan.networks import Networks
 from worldsvc.adapters.wan.schedules import start_run
@@ -41,19 +43,24 @@ from worldsvc.sdk.wan import (
 TEXT_LENGTH = 512
 
 
-def working_bytes(config: WanConfig, dtype: torch.dtype, width: int, height: int, frames: int) -> int:
+def working_bytes(
+    config: WanConfig, decoders: DecoderConfig, dtype: torch.dtype, width: int, height: int, frames: int
+) -> int:
     """The most that a request of this size holds at once."""
     vae = config.vae
     latent_frames = 1 + frames // FRAMES_PER_LATENT
     tokens = latent_frames * width * height // (PATCH * vae.spatial_scale) ** 2
     # They grow with the area. Working them out for a new size would hold up live steps.
-    encoder_cache, decoder_cache = (each * width * height // 32**2 for each in WanVae.cache_elements(vae, 32, 32))
+    encoder_cache = WanVae.cache_elements(vae, 32, 32)[0] * width * height // 32**2
+    decoder_cache = decoders.cache_elements(32, 32) * width * height // 32**2
     vae_activations = vae.activation_elements(height, width)
     denoising = dtype.itemsize * config.experts["transformer"].activation_elements(tokens)
-    decoding = dtype.itemsize * (decoder_cache + vae_activations)
+    decoding = dtype.itemsize * (decoder_cache + decoders.activation_elements(height, width))
     encoding = 0
     if config.image == "channels":  # The image's cache is held while the grey frames are encoded.
         encoding = torch.float32.itemsize * (2 * encoder_cache + vae_activations)
+    elif config.image == "first_frame":
+        encoding = torch.float32.itemsize * (encoder_cache + vae_activations // FRAMES_PER_LATENT)
     return max(denoising, decoding, encoding)
 
 
@@ -63,12 +70,14 @@ class WanModel(Model):
     def __init__(
         self,
         networks: Networks,
+        decoders: Decoders,
         config: WanConfig,
         tokenize: PromptTokenizer,
         image_processor: Any,
         warm_up: VideoRequest | None = None,
     ) -> None:
         self.networks = networks
+        self._decoders = decoders
         self.config = config
         self.tokenize = tokenize
         self.image_processor = image_processor
@@ -79,7 +88,7 @@ class WanModel(Model):
     def job_bytes(self, request: JobRequest) -> int:
         assert isinstance(request, VideoRequest)
         dtype = self.networks.experts[0].dtype
-        return working_bytes(self.config, dtype, request.width, request.height, request.frames)
+        return working_bytes(self.config, self._decoders.config, dtype, request.width, request.height, request.frames)
 
     def warm_up_job(self) -> Generation:
         """One clip from text and one from an image, or only one of them if the model cannot make the other."""
@@ -95,8 +104,10 @@ class WanModel(Model):
             reports = self.generate(request, image, 0, Timing())
             chunks = (each for each in reports if isinstance(each, Video))
             yield from itertools.islice(chunks, 2)  # Later chunks have the shapes of the second.
+        yield from self._decoders.warm_up(request.height, request.width)
 
     def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
+        decoder = self._decoders.network(request.sampling.get("decoder"))
         job = _VideoJob(self, request, output, timing)
         timing.enter("encode")
         yield from job.read_prompts()
@@ -105,7 +116,7 @@ class WanModel(Model):
         timing.enter("denoise")
         latents = yield from job.denoise()
         timing.enter("decode")
-        decode = self.networks.vae.start_decoding()
+        decode = decoder.start_decoding()
         for latent in latents.split(1, dim=2):
             video = yield from decode(latent)
             yield Video(video)

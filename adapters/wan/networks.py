@@ -8,7 +8,7 @@ from torch import nn
 
 from worldsvc.adapters.wan.config import WanConfig
 from worldsvc.sdk import Repository, StartupError, Weights, Workspace
-from worldsvc.sdk.wan import ImageEncoder, TextEncoder, WanTransformer, WanVae
+from worldsvc.sdk.wan import ImageEncoder, Taehv, TextEncoder, WanTransformer, WanVae
 
 
 class Networks(nn.Module):
@@ -22,6 +22,7 @@ class Networks(nn.Module):
         for folder, expert in zip(config.experts, self.experts, strict=True):
             self.add_module(folder, expert)
         self.vae = WanVae(config.vae, encodes_in_float32=True)  # As Wan's own code and diffusers' examples do.
+        self.taehv: Taehv | None = None  # It has no folder here, so the adapter adds it.
         kind = T5Config if config.text.get("model_type") == "t5" else UMT5Config
         self.text_encoder = TextEncoder(kind.from_dict(config.text))
         self.image_encoder = None

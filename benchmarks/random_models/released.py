@@ -2,8 +2,8 @@
 
     PYTHONPATH=.:benchmarks/random_models/plugin worldsvc serve random-self-forcing --option thin_text_encoder=true
 
-The models are random-self-forcing, -longlive, -krea, -matrix-game, -dreamzero and -wan. They are the real adapters, and
-only the files that they read are replaced. Besides its family's options, each takes those of `Reductions`.
+The models are listed in `plugin/*/entry_points.txt`. They are the real adapters, and only the files that they read are
+replaced. Besides its family's options, each takes those of `Reductions`.
 """
 
 import os
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from pydantic import BaseModel, PositiveInt
@@ -23,6 +24,9 @@ from worldsvc.adapters.dreamzero.adapter import DreamZeroAdapter
 from worldsvc.adapters.dreamzero.config import read_config
 from worldsvc.adapters.lingbot_va import networks as lingbot_networks
 from worldsvc.adapters.lingbot_va.adapter import LingBotAdapter
+from worldsvc.adapters.lingbot_world import presets as lingbot_world
+from worldsvc.adapters.lingbot_world.adapter import LingBotWorldAdapter
+from worldsvc.adapters.lingbot_world.networks import CameraLayers
 from worldsvc.adapters.matrix_game import presets as matrix_game
 from worldsvc.adapters.matrix_game.actions import ActionConfig, ActionModule
 from worldsvc.adapters.matrix_game.adapter import MatrixGameAdapter
@@ -37,6 +41,8 @@ from worldsvc.diffusion.transformer.model import TransformerConfig, WanTransform
 from worldsvc.diffusion.vae import WanVae
 from worldsvc.diffusion.vae.config import WAN_21, WAN_22
 from worldsvc.diffusion.vae.names import native_name
+from worldsvc.diffusion.vae.taehv import Taehv
+from worldsvc.diffusion.vae.taehv_file import TaehvFile
 from worldsvc.protocol.parsing import parse
 from worldsvc.protocol.sizes import parse_size
 from worldsvc.repository import Repository, read_document
@@ -85,7 +91,8 @@ class RandomAdapter(Adapter):
         self._chosen = {**self.preset, **theirs}
         files = RandomRepository(repository.name, self._reductions.blank_weights)
         self._fill(files)
-        super().__init__(files, self._chosen)
+        with mock.patch.object(TaehvFile, "find", partial(_random_taehv, files)):
+            super().__init__(files, self._chosen)
 
     @staticmethod
     def recognises(repository: Repository) -> bool:
@@ -123,6 +130,37 @@ class LongLive(SelfForcing):
 
 class Krea(SelfForcing):
     preset: Mapping[str, str] = {"preset": "krea"}
+
+
+class CausalForcing(SelfForcing):
+    preset: Mapping[str, str] = {"preset": "causal_forcing_2step"}
+
+
+class LingBotWorld(RandomAdapter, LingBotWorldAdapter):
+    class Options(LingBotWorldAdapter.Options, Reductions, frozen=True):
+        pass
+
+    preset: Mapping[str, str] = {"release": "v2_1.3b"}
+
+    def _fill(self, files: RandomRepository) -> None:
+        sizes = self._reductions.transformer(lingbot_world.PRESETS[self._chosen["release"]].sizes)
+        files.add_weights(
+            {
+                "model.safetensors": partial(self._generator_shapes, sizes),
+                native.TEXT_FILE: partial(_text_shapes, self._reductions.text),
+                native.VAE_FILE: _vae_shapes,
+            }
+        )
+
+    @staticmethod
+    def _generator_shapes(sizes: TransformerConfig) -> Shapes:
+        with torch.device("meta"):
+            camera = shapes_of(CameraLayers(sizes), lambda name, shape: CameraLayers.stored_name(name))
+        return _transformer_shapes(sizes) | camera
+
+
+class LingBotWorld14B(LingBotWorld):
+    preset: Mapping[str, str] = {"release": "v1"}
 
 
 class MatrixGame(RandomAdapter, MatrixGameAdapter):
@@ -244,6 +282,15 @@ class LingBot(RandomAdapter, LingBotAdapter):
 
     def _text_shapes(self) -> Shapes:
         return shapes_of(self.outline().text_encoder, lambda name, shape: TextEncoder.transformers_name(name, ()))
+
+
+def _random_taehv(files: RandomRepository, location: str, z_dim: int) -> TaehvFile:
+    file = TaehvFile(files, "taew2.safetensors", z_dim)
+    config = file.config()
+    with torch.device("meta"):
+        shapes = shapes_of(Taehv(config), lambda name, shape: config.stored_name(name))
+    files.add_weights({file.name: lambda: shapes})
+    return file
 
 
 def _transformer_shapes(sizes: TransformerConfig) -> Shapes:

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 CARDS: dict[float, float] = {24: 23.5, 32: 31.3, 48: 47.3, 80: 79.2}
 
 # How many steps fill a session's window. The last of them is a steady one. Wan has no sessions.
-STEPS = {"self-forcing": 8, "longlive": 5, "krea": 4, "matrix-game": 4, "dreamzero": 4, "lingbot-va": 38, "wan": 0}
+STEPS = {
+    "self-forcing": 8,
+    "longlive": 5,
+    "krea": 4,
+    "causal-forcing": 22,
+    "lingbot-world": 9,
+    "lingbot-world-14b": 11,
+    "matrix-game": 4,
+    "dreamzero": 4,
+    "lingbot-va": 38,
+    "wan": 0,
+}
 
 
 @dataclass(frozen=True)

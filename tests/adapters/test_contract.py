@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 from testkit.dreamzero import CHECKPOINT, with_robot
-from testkit.releases import SMALL, write_matrix_game, write_self_forcing
+from testkit.releases import SMALL, write_lingbot_world, write_matrix_game, write_self_forcing
+from testkit.taehv import write_taehv
 from testkit.tiny_wan import save_pipeline
 from tests.support.servers import ROOT, environment
 from worldsvc.testing import AdapterContract
@@ -76,3 +77,41 @@ class TestKrea(AdapterContract):
 class TestMatrixGame(AdapterContract):
     model = model_fixture(write_matrix_game)
     options = SMALL
+
+
+class LingBotWorld(AdapterContract):
+    model = model_fixture(write_lingbot_world)
+    options: ClassVar = SMALL | {"positions": "relative"}
+
+
+class CausalForcingWithTaehv(AdapterContract):
+    steps = 10  # More than the latent frames that TAEHV keeps.
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def model(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("release")
+        cls.options = SMALL | {"window": "6", "decoder": "taehv", "taehv": str(write_taehv(folder))}
+        return write_self_forcing(folder, "causal_forcing_1step")
+
+
+@pytest.mark.slow
+class TestLingBotWorld(LingBotWorld):
+    pass
+
+
+@pytest.mark.slow
+class TestCausalForcingWithTaehv(CausalForcingWithTaehv):
+    pass
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+class TestLingBotWorldOnAGpu(LingBotWorld):
+    device = "cuda:0"
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+class TestCausalForcingWithTaehvOnAGpu(CausalForcingWithTaehv):
+    device = "cuda:0"

@@ -165,7 +165,10 @@ def test_a_call_reads_nothing_from_the_device_and_puts_no_float64_on_it(stored_n
     """The meta device holds no values, so any read raises, and so does mixing in a tensor left on the host."""
     local = Local()
     networks = local.model.networks.to("meta", torch.bfloat16)
-    local.model = type(local.model)(networks, local.model._tokenize, local.adapter._config, local.adapter._options)
+    decoders = local.adapter._decoders.load_beside(networks, torch.device("meta"), torch.float32)
+    local.model = type(local.model)(
+        networks, decoders, local.model._tokenize, local.adapter._config, local.adapter._options
+    )
     monkeypatch.setattr(pixels, "restore_actions", lambda sample, *_: sample)
     dtypes = set()
 

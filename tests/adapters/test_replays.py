@@ -7,6 +7,7 @@ import torch
 from testkit.dreamzero import CHECKPOINT
 from testkit.releases import write_matrix_game, write_self_forcing
 from tests.support.workers import LocalWorker, failed
+from worldsvc.adapters.rollout.state import RolloutState
 from worldsvc.diffusion.vae import WanVae
 from worldsvc.diffusion.vae.config import WAN_21
 from worldsvc.ipc.sessions import RecallStep
@@ -49,7 +50,7 @@ def test_the_decoder_forgets_exactly_then(dtype, tmp_path):
 def test_a_long_replay_skips_early_chunks_and_ends_in_the_same_state(family, tmp_path):
     local = start(family, tmp_path)
     local.open("a")
-    steps = local.loaded.model._decoder_chunks + 4
+    steps = local.loaded.model.chunks_to_replay(RolloutState(local.record("a").key, local.manager)) + 4
     for _ in range(steps):
         local.step("a")
     expected_last = local.record("a").last_outputs["frames"]["data"]

@@ -1,4 +1,4 @@
-"""The Self-Forcing family and Matrix-Game, served."""
+"""The Self-Forcing family, Matrix-Game and LingBot-World, served."""
 
 import io
 
@@ -8,8 +8,10 @@ import torch
 from diffusers import AutoencoderKLWan
 from PIL import Image
 
-from tests.support.servers import until, worldsvc
+from testkit.taehv import write_taehv
+from tests.support.servers import Server, until, worldsvc
 from tests.support.videos import as_file, frames_of, photo, post
+from tests.support.worlds import PICTURE, equal, play
 from worldsvc.client import Client, ServiceError
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.vae.names import diffusers_name
@@ -19,23 +21,19 @@ from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager
 from worldsvc.worker.models.discovery import find_adapters
 
-PICTURE = np.asarray(photo(48, 32))
-START = {"self_forcing": {"prompt": "a cat"}, "universal": {"image": PICTURE}}
+START = {
+    "self_forcing": {"prompt": "a cat"},
+    "causal": {"prompt": "a cat"},
+    "universal": {"image": PICTURE},
+    "lingbot": {"image": PICTURE, "prompt": "a cat"},
+}
+CHUNK = {"self_forcing": 3, "causal": 1, "universal": 3, "lingbot": 4}
 
 
 @pytest.fixture
 def client(worlds):
     with Client(worlds.url) as client:
         yield client
-
-
-def play(client, model, steps, **start):
-    with client.open(model=model, seed=1, **start) as session:
-        return np.concatenate([session.step(**inputs).frames for inputs in steps])
-
-
-def equal(*videos):
-    return all(np.array_equal(videos[0], other) for other in videos)
 
 
 @pytest.mark.slow
@@ -61,19 +59,22 @@ def test_chunks_between_other_work_equal_a_whole_clip_decode(worlds, client, nam
         torch.cat(latents, dim=2) * vae.std[:, None, None, None] + vae.mean[:, None, None, None]
     ).sample
     expected = (127.5 * (whole[0].permute(1, 2, 3, 0) + 1)).numpy()
-    assert [len(each) for each in frames] == [9] + [12] * 6
+    assert [len(each) for each in frames] == [4 * CHUNK[name] - 3] + [4 * CHUNK[name]] * 6
     assert np.abs(np.concatenate(frames) - expected).max() < 0.51
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("decoder", ["wan", "taehv"])
 @pytest.mark.parametrize("name", START)
-def test_a_session_runs_past_latent_frame_1100_with_flat_bytes(worlds, client, name):
-    session = client.open(model=name, **START[name])
+def test_a_session_runs_past_latent_frame_1100_with_flat_bytes(worlds, name, decoder, tmp_path):
+    options = ["--option", "size=48x32", "--option", f"taehv={write_taehv(tmp_path)}"]
     sizes = set()
-    for index in range(370):
-        frames = session.step().frames
-        if index > 10 and index % 20 == 9:
-            sizes.add(worlds.stats()["total_nbytes"])
+    with Server(worlds.folder / name, *options) as server, Client(server.url) as client:
+        session = client.open(decoder=decoder, **START[name])
+        for position in range(0, 1140, CHUNK[name]):
+            frames = session.step().frames
+            if position > 30 and position % 60 == 48:
+                sizes.add(server.stats()["total_nbytes"])
     assert len(sizes) == 1
     assert frames.std() > 1
 
@@ -145,6 +146,18 @@ def test_a_stream_goes_on_from_given_frames(worlds, client, name):
     with pytest.raises(ServiceError, match="frames: expected 1 frame, or 9 and then groups of 12; got 10"):
         client.open(model=name, frames=clip[:10])
     assert worlds.stats()["sessions"] == []
+
+
+def test_a_frame_wise_model_goes_on_from_a_stretched_image_and_takes_a_prompt_with_each_frame(worlds, client):
+    wide = photo(301, 100)
+    stretched = np.asarray(wide.resize((48, 32), Image.Resampling.BILINEAR))
+    steps = [{"prompt": "a cat"}] * 2
+    video = play(client, "causal", steps, image=stretched)
+    assert len(video) == 8
+    assert equal(video, *(play(client, "causal", steps, **{name: as_file(wide)}) for name in ("image", "frames")))
+    assert equal(video, frames_of(worlds, as_file(wide), model="causal", prompt="a cat", seed=1, num_frames=9)[1:])
+    changed = play(client, "causal", [steps[0], {"prompt": "the red one"}], image=stretched)
+    assert equal(changed[:4], video[:4]) and not equal(changed[4:], video[4:])
 
 
 def test_every_form_of_an_action_gives_the_same_video(client):

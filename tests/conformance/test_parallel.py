@@ -11,7 +11,7 @@ import torch
 
 from testkit.cases import Case
 from testkit.dreamzero import CHECKPOINT, assert_matches, observation
-from testkit.releases import write_matrix_game, write_self_forcing
+from testkit.releases import write_lingbot_world, write_matrix_game, write_self_forcing
 from testkit.running_cases import saved_pipeline, send
 from tests.conformance.test_cases import HAS_VISION, directly
 from tests.support.servers import Server, until, worldsvc
@@ -20,7 +20,8 @@ from worldsvc.client import Client
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 STREAM_OPTIONS = ["--option", "size=48x32", "--option", "positions=relative", "--option", "window=7"]
-STREAMS = {"longlive": {"prompt": "red"}, "game": {"image": np.full((32, 48, 3), 90, np.uint8)}}
+GREY = np.full((32, 48, 3), 90, np.uint8)
+STREAMS = {"longlive": {"prompt": "red"}, "game": {"image": GREY}, "world": {"image": GREY}}
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")]
 long = partial(pytest.param, marks=pytest.mark.long)
 
@@ -30,6 +31,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write_self_forcing(folder / "longlive", "longlive")
     write_matrix_game(folder / "game")
+    write_lingbot_world(folder / "world", "v1")
     return folder
 
 

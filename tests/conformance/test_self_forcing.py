@@ -6,6 +6,7 @@ import torch
 from testkit.releases import SELF_FORCING, write_self_forcing
 from tests.conformance.vectors import Run, Vectors
 from worldsvc.adapters.self_forcing.state import StreamState
+from worldsvc.sdk.wan import FewStepSampler, TransformerConfig, WanTransformer, shift_sigma
 from worldsvc.slices import finish
 
 
@@ -43,18 +44,15 @@ def run_case(vectors, name, folder, **where):
     case = vectors.cases[name]
     preset, options = release_and_options(vectors, case)
     run = Run(vectors, write_self_forcing(folder, preset, vectors.folder), options, **where)
-    run.model.tokenize = lambda prompt: tuple(prompt.encode())
-    run.model.networks.text_encoder.forward = lambda ids: run.tensor(vectors.arrays[bytes(ids).decode().split()[0]])[
-        None
-    ]
+    run.take_prompts_from_vectors()
     finish(run.model.open(run.step, {}, 0))
     run.state = StreamState("a", run.step.manager)
     run.videos = []
     changes = [{"frame": 0, **case}, *case.get("switches", ()), *filter(None, [case.get("blend")])]
     for start in range(0, case["frames"], case["chunk"]):
         if start < case.get("prefix_frames", 0):
-            run.chunks.append(run.tensor(vectors.arrays["prefix"][None, :, start : start + case["chunk"]]))
-            finish(run.model.take(run.step, run.state, run.chunks[-1]))
+            given = run.tensor(vectors.arrays["prefix"][None, :, start : start + case["chunk"]])
+            finish(run.model.take(run.step, run.state, given))
         else:
             newest = [change for change in changes if change["frame"] <= start][-1]
             run.videos.append(run.advance({"prompt": f"{newest['prompt']} {newest['frame']}"}))
@@ -63,6 +61,16 @@ def run_case(vectors, name, folder, **where):
 
 def test_latents(vectors, name, tmp_path):
     vectors.check_case(name, run_case(vectors, name, tmp_path))
+
+
+@pytest.mark.parametrize(("steps", "shift"), [((1000, 600, 200), 3), ((1000, 750, 500, 250), 5), ((999, 333, 1), 8)])
+def test_timesteps_are_rounded_as_in_the_originals_float32_table(steps, shift):
+    unshifted = torch.linspace(1, 0, 1001)
+    table = shift * unshifted / (1 + (shift - 1) * unshifted) * 1000
+    transformer = WanTransformer(TransformerConfig(8, 8, 1, 1, 1, 1))
+    timesteps = FewStepSampler(transformer, steps, warp=True, shift=shift).timesteps
+    assert timesteps == [table[1000 - step].item() for step in steps]
+    assert timesteps != [1000 * shift_sigma(step / 1000, shift) for step in steps]
 
 
 def test_the_cache_and_the_frames(vectors, tmp_path):

@@ -28,9 +28,23 @@ class Vectors:
         """Those of `--vectors`, if they are of the same family as the default ones. Else there are no cases."""
         given = config.getoption("--vectors")
         vectors = cls(Path(given or default), are_complete=not given)
-        if read(vectors.folder / "config.json")["model_type"] != read(default / "config.json")["model_type"]:
+        if vectors.family != cls(default).family:
             vectors.cases = {}
         return vectors
+
+    @property
+    def family(self):
+        """By what only that family's cases have."""
+        keys = {key for case in self.cases.values() for key in case}
+        if "operation" in keys:
+            return "taehv"
+        if "timestep_indices" in keys:
+            return "lingbot_world"
+        if read(self.folder / "config.json")["model_type"] == "i2v":
+            return "matrix_game"
+        makers = {case.get("produced_by") for case in self.cases.values()}
+        is_causal = "Causal-Forcing" in makers or keys & {"denoising_step_list_first_chunk", "image"}
+        return "causal_forcing" if is_causal else "self_forcing"
 
     @cached_property
     def arrays(self):
@@ -66,32 +80,42 @@ class Vectors:
 
 
 class Run:
-    def __init__(self, vectors, release, options, device="cpu", dtype=torch.float32):
-        (adapter,) = find_adapters([str(release)], {name: str(value) for name, value in options.items()})
-        self.model = adapter.load(torch.device(device), dtype, Workspace())
-        self.step = Step("a", SessionStateManager(), "play")
+    def __init__(self, vectors, release, options, device="cpu", dtype=torch.float32, mode="play"):
+        (self.adapter,) = find_adapters([str(release)], {name: str(value) for name, value in options.items()})
+        self.model = self.adapter.load(torch.device(device), dtype, Workspace())
+        self.step = Step("a", SessionStateManager(), mode)
         self.chunks = []
-        self.flows = []
+        self.flows = []  # Of each chunk.
         self.device = device
         self.dtype = dtype
+        self._arrays = vectors.arrays
         noise = vectors.arrays["noise"]
-        steps = len(self.model.sampler.timesteps)
 
         def given_noise(state):
-            frames = torch.arange(state.position, state.position + options["chunk"]) % noise.shape[2]
-            return noise[:steps, None, :, frames]
+            self.flows.append([])
+            frames = torch.arange(state.position, state.position + self.model._chunk) % noise.shape[2]
+            return noise[: len(self.model.sampler_for(state).timesteps), None, :, frames]
 
         def noted_flow(*arguments, flow=self.model.networks.transformer.flow):
-            self.flows.append(flow(*arguments))
-            return self.flows[-1]
+            self.flows[-1].append(flow(*arguments))
+            return self.flows[-1][-1]
+
+        def noted_decode(step, state, latents, decode=self.model._decode):
+            self.chunks.append(latents)
+            return decode(step, state, latents)
 
         self.model.noise = given_noise
         self.model.networks.transformer.flow = noted_flow
+        self.model._decode = noted_decode
+
+    def take_prompts_from_vectors(self):
+        """A prompt's first word names the array that stands for umT5's rows."""
+        self.model.tokenize = lambda prompt: tuple(prompt.encode())
+        encoder = self.model.networks.text_encoder
+        encoder.forward = lambda ids: self.tensor(self._arrays[bytes(ids).decode().split()[0]])[None]
 
     def advance(self, inputs):
-        video = finish(self.model.step(self.step, inputs))["frames"]
-        self.chunks.append(self.step.sampled["latents"])
-        return video.tensor[0]
+        return finish(self.model.step(self.step, inputs))["frames"].tensor[0]
 
     def tensor(self, value):
         return value.to(self.device, self.dtype)
@@ -102,4 +126,4 @@ class Run:
 
     @property
     def first_flows(self):
-        return torch.cat(self.flows[:: len(self.model.sampler.timesteps)], dim=2)[0]
+        return torch.cat([flows[0] for flows in self.flows], dim=2)[0]

@@ -201,6 +201,28 @@ def test_a_game_gets_its_keys_and_mouse_look(browser, worlds):
         assert [each["model"] for each in worlds.stats()["sessions"]] == ["templerun"]
 
 
+def test_a_world_gets_a_picture_a_prompt_keys_and_mouse_look(browser, worlds):
+    def sent(condition):
+        until(lambda: page.title() and any(map(condition, page.steps)))
+
+    with visit(browser, worlds) as page:
+        page.get_by_label("World", exact=True).select_option("lingbot")
+        expect(page.locator("#steer-status")).to_have_text("Choose a start image to begin.")
+        page.get_by_label("Scene").fill("a street")
+        picture = {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": as_file(photo(), "JPEG")}
+        page.get_by_label("Start from").set_input_files(picture)
+        expect(page.locator("#steer-chunk")).to_have_text(re.compile(r"\d"))
+        page.keyboard.down("w")
+        page.keyboard.down("ArrowRight")
+        sent(lambda inputs: inputs["keyboard"] == [1, 0, 0, 0, 0, 0, 0, 1])
+        box = page.locator("#steer-view").bounding_box()
+        page.mouse.move(box["x"] + 350, box["y"] + 100)
+        page.mouse.down()
+        page.mouse.move(box["x"] + 50, box["y"] + 100)
+        sent(lambda inputs: inputs["mouse"] == [0, -2])
+        assert [each["model"] for each in worlds.stats()["sessions"]] == ["lingbot"]
+
+
 def test_images_an_edit_and_audio_are_made(browser, studio):
     def make(model, **fields):
         form.get_by_label("Made by").select_option(model)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from testkit.dreamzero import CHECKPOINT, observation
-from testkit.releases import write_matrix_game, write_self_forcing
+from testkit.releases import write_lingbot_world, write_matrix_game, write_self_forcing
+from testkit.taehv import write_taehv
 from tests.support.servers import ROOT, Server
 from worldsvc.client import Client
 from worldsvc.protocol.description import Description
@@ -20,6 +21,11 @@ FAMILIES = {
     "dreamzero": lambda folder: [CHECKPOINT],
     "self_forcing": lambda folder: [write_self_forcing(folder), "--option", "size=48x32", "--option", "window=6"],
     "matrix_game": lambda folder: [write_matrix_game(folder), "--option", "size=48x32"],
+    "lingbot_world": lambda folder: [write_lingbot_world(folder), "--option", "size=48x32"],
+    "causal_forcing_with_taehv": lambda folder: [
+        write_self_forcing(folder, "causal_forcing_2step"),
+        *(f"--option={each}" for each in ("size=48x32", "window=4", "decoder=taehv", f"taehv={write_taehv(folder)}")),
+    ],
 }
 PROMPTS = ["red", "red", "red", "red", "the blue one", "the blue one"]
 

@@ -110,6 +110,10 @@ def serve(
     max_batch: Annotated[int | None, typer.Option(help="Sessions in one pass; 1 is bit-exact.  [default: 16]")] = None,
     compile: Annotated[bool | None, typer.Option(help="Use torch.compile.  [default: on a GPU]")] = None,
     cuda_graphs: Annotated[bool | None, typer.Option("--cuda-graphs", help="Replay blocks as CUDA graphs.")] = None,
+    decode_on: Annotated[
+        str | None,
+        typer.Option(metavar="stream|cuda:N", help="Decode a stream's chunk there while the next is denoised."),
+    ] = None,
     fp8: Fp8 = None,
     offload: OffloadMode = None,
     offload_to: OffloadTo = None,
@@ -139,6 +143,8 @@ def generate(
     model: Model = "tabletop",
     prompt: Annotated[str, typer.Option(help="What to make.")] = "",
     controls: Annotated[str | None, typer.Option(help="For games: 'forward, forward yaw=0.1', by chunk.")] = None,
+    poses: Annotated[Path | None, typer.Option(help="A camera's path to follow: .npy or .json.")] = None,
+    intrinsics: Annotated[Path | None, typer.Option(help="That camera's fx, fy, cx and cy: .npy or .json.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="The start image, or those to edit.")] = None,
     size: Annotated[str | None, typer.Option(metavar="WxH")] = None,
     frames: int | None = None,
@@ -168,7 +174,7 @@ def generate(
     perf_log: PerfLog = None,
 ) -> None:
     """Make a video, images or audio, without a server. What is not set takes the model's default."""
-    from worldsvc.cli.generate import generate_files
+    from worldsvc.cli.generate import generate_files, read_file
     from worldsvc.settings import read_settings
 
     flags: dict[str, object] = {
@@ -183,6 +189,8 @@ def generate(
         "prompt": prompt,
         "negative_prompt": negative_prompt,
         "controls": controls,
+        "poses": poses and read_file("--poses", poses),
+        "intrinsics": intrinsics and read_file("--intrinsics", intrinsics),
         "size": size,
         "num_frames": frames,
         "fps": fps,

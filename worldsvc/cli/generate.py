@@ -52,7 +52,7 @@ def generate_files(settings: Settings, fields: dict[str, Any], images: Sequence[
     try:
         if form in WRITERS.keys() - _IMAGE_FORMS.keys():  # So that a mistake shows before the model is loaded.
             parse_input(VideoParameters, fields | {"output_format": "npy"})
-        files = [_read(image) for image in images]
+        files = [read_file("--image", image) for image in images]
         # An unwritable place shows now, not after the work.
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as folder:
             results = asyncio.run(_render(settings, fields, files, form, Path(folder)))
@@ -123,8 +123,8 @@ def _summary(request: JobRequest) -> str:
     return f"{request.seconds:g} s of audio" if request.kind == "audio" else f"{request.files} image(s)"
 
 
-def _read(image: Path) -> bytes:
+def read_file(flag: str, file: Path) -> bytes:
     try:
-        return image.read_bytes()
+        return file.read_bytes()
     except OSError as error:
-        raise StartupError(f"--image: cannot read {image}: {error.strerror}") from error
+        raise StartupError(f"{flag}: cannot read {file}: {error.strerror}") from error

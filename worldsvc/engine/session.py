@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from worldsvc.engine.workers.process import WorkerProcess
 from worldsvc.engine.workers.replica import Replica
@@ -49,6 +49,17 @@ Event: TypeAlias = Result | ServiceError | StreamStopped
 Listener: TypeAlias = Callable[[Event], None]  # It must not block.
 
 
+class TurnLock(asyncio.Lock):
+    waiting = 0  # How many want it.
+
+    async def acquire(self) -> Literal[True]:
+        self.waiting += 1
+        try:
+            return await super().acquire()
+        finally:
+            self.waiting -= 1
+
+
 @dataclass(eq=False)
 class Session:
     metadata: SessionMetadata
@@ -66,7 +77,7 @@ class Session:
     stream: object | None = None  # What steps it, while it streams.
     listeners: set[Listener] = field(default_factory=set)
     early_readers: int = 0  # How many of the listeners want frames as they are decoded.
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Held for each request, so that they run in order.
+    turn: TurnLock = field(default_factory=TurnLock)  # Held for each request, so that they run in order.
 
     def __post_init__(self) -> None:
         self.id = self.metadata.id

@@ -9,8 +9,17 @@ from worldsvc.engine.engine import Engine
 from worldsvc.engine.performance import performance_record
 from worldsvc.engine.session import Result, Session
 from worldsvc.ipc.messages import Interim
-from worldsvc.ipc.sessions import ActionPlan, Deadline, EarlyFrames, RecallStep, RunStep, StepOutput, StreamInput
-from worldsvc.media.payload import as_uint8
+from worldsvc.ipc.sessions import (
+    ActionPlan,
+    Deadline,
+    DeferredFrames,
+    EarlyFrames,
+    RecallStep,
+    RunStep,
+    StepOutput,
+    StreamInput,
+)
+from worldsvc.media.payload import Payload, as_uint8, count_frames
 from worldsvc.metadata import SessionMetadata
 
 
@@ -28,10 +37,34 @@ class Step:
     input_arrived_at: float | None = None  # In a stream, if this is the first step to use the input.
     on_replaced: Callable[[StreamInput], None] | None = None  # In a stream: the worker has taken newer controls.
     has_begun: bool = False  # The worker has been heard from, so it has chosen its inputs.
+    may_defer_frames: bool = False
+    on_deferred_frames: Callable[[Payload], None] | None = None  # If the last step deferred its frames.
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A step that the worker has committed."""
+
+    step: Step
+    metadata: SessionMetadata  # As the step left it.
+    output: StepOutput
+    started: float
+
+    @property
+    def frames(self) -> int:
+        return count_frames(self.output.outputs)
+
+    @property
+    def is_deferred(self) -> bool:
+        return "deferred_frames" in self.output.outputs
 
 
 async def advance(engine: Engine, session: Session, step: Step) -> Result:
     """The caller holds the session's turn."""
+    return announce(engine, session, await run(engine, session, step))
+
+
+async def run(engine: Engine, session: Session, step: Step) -> Answered:
     started = time.perf_counter()
     request = _request(engine, session, step)
 
@@ -42,15 +75,20 @@ async def advance(engine: Engine, session: Session, step: Step) -> Result:
         elif isinstance(news, EarlyFrames):
             early = _result(engine, session, request.after, step, {"frames": as_uint8(news.frames)})
             session.announce(replace(early, early_offset=news.offset))
+        elif isinstance(news, DeferredFrames) and step.on_deferred_frames is not None:
+            step.on_deferred_frames(news.frames)
 
     output = await engine.call(session, request, hear)
-    frames = _count_frames(output)
-    engine.time_budget.note_step(session, output.device_seconds, frames)
+    engine.time_budget.note_step(session, output.device_seconds, count_frames(output.outputs))
     if step.deadline is not None and time.monotonic() > step.deadline:
         session.late_chunks += 1
         engine.metrics.late_chunks.labels(session.model.name).inc()
-    result = _whole_result(engine, session, step, output, started)
-    session.frames += frames
+    return Answered(step, session.metadata, output, started)
+
+
+def announce(engine: Engine, session: Session, answered: Answered) -> Result:
+    result = _whole_result(engine, session, answered)
+    session.frames += answered.frames
     engine.performance_log.add(result.performance)
     engine.metrics.observe("step", result.performance)
     session.announce(result)
@@ -61,8 +99,8 @@ async def recall(engine: Engine, session: Session) -> Result:
     """The last step's result. The caller holds the session's turn."""
     started = time.perf_counter()
     output = await engine.call(session, RecallStep(session.metadata))
-    result = _whole_result(engine, session, Step({}, None, input=session.metadata.steps - 1), output, started)
-    return replace(result, first_frame=max(session.frames - _count_frames(output), 0))
+    answered = Answered(Step({}, None, input=session.metadata.steps - 1), session.metadata, output, started)
+    return replace(_whole_result(engine, session, answered), first_frame=max(session.frames - answered.frames, 0))
 
 
 def _request(engine: Engine, session: Session, step: Step) -> RunStep:
@@ -82,6 +120,8 @@ def _request(engine: Engine, session: Session, step: Step) -> RunStep:
         plan=step.plan,
         is_streamed=step.is_streamed,
         sends_early_frames=session.early_readers > 0,
+        may_defer_frames=step.may_defer_frames,
+        sends_deferred_frames=step.on_deferred_frames is not None,
     )
 
 
@@ -95,22 +135,18 @@ def _replace_input(step: Step, request: RunStep, newer: StreamInput) -> None:
     request.inputs.update(newer.values, prompt=request.after.prompt)
 
 
-def _count_frames(output: StepOutput) -> int:
-    return len(output.outputs["frames"]["data"]) if "frames" in output.outputs else 0
-
-
-def _whole_result(engine: Engine, session: Session, step: Step, output: StepOutput, started: float) -> Result:
-    metadata = session.metadata
-    outputs = output.outputs
+def _whole_result(engine: Engine, session: Session, answered: Answered) -> Result:
+    metadata = answered.metadata
+    outputs = answered.output.outputs
     transport_dtype = None
     if "frames" in outputs:
         transport_dtype = outputs["frames"]["dtype"]
         outputs = outputs | {"frames": as_uint8(outputs["frames"])}
-    frames = _count_frames(output)
-    total_ms = 1000 * (time.perf_counter() - started)
+    total_ms = 1000 * (time.perf_counter() - answered.started)
     name = f"{metadata.id}/{metadata.steps - 1}"
-    performance = performance_record(name, metadata.model, output.measurements, total_ms, frames, transport_dtype)
-    return replace(_result(engine, session, metadata, step, outputs), performance=performance)
+    measurements = answered.output.measurements
+    performance = performance_record(name, metadata.model, measurements, total_ms, answered.frames, transport_dtype)
+    return replace(_result(engine, session, metadata, answered.step, outputs), performance=performance)
 
 
 def _result(engine: Engine, session: Session, after: SessionMetadata, step: Step, outputs: dict[str, Any]) -> Result:

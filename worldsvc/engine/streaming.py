@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from worldsvc.engine.conditions import Signal
+from worldsvc.engine.deferring import DeferredChunk
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.pacing import Pace
-from worldsvc.engine.session import Event, Result, Session, StreamStopped
-from worldsvc.engine.stepping import Step, advance
+from worldsvc.engine.session import Event, Session, StreamStopped
+from worldsvc.engine.stepping import Answered, Step
 from worldsvc.engine.stream_inputs import StreamInputs
 from worldsvc.ipc.sessions import ReplaceInput
 from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input
@@ -73,6 +75,8 @@ class Stream:
         self._pace = Pace(fps, engine.time_budget.chunk_seconds(session, fps)) if fps else None
         self._worker = session.worker  # That made its last chunk.
         self._running: Step | None = None
+        self._deferred = DeferredChunk(engine, session)
+        self._is_behind = self._pace is None  # Its next step was due when the last one ended.
         self._pushed = 0  # How many inputs it has been given.
         self._used = 0  # How many of those it has stepped with or dropped.
         self._progress = Signal()
@@ -125,12 +129,11 @@ class Stream:
         try:
             while not self._stopping.is_set():
                 self._woken.clear()
-                result = await self._step()
-                if result is None:
-                    await self._wait_for_an_input()
-                else:
-                    await self._wait_for_the_next_chunks_time(result)
+                if await self._take_a_turn():
+                    await self._wait_for_the_next_chunks_time()
                     await self._look_for_time()
+                else:
+                    await self._wait_for_an_input()
         finally:
             self._end()
 
@@ -139,23 +142,22 @@ class Stream:
         if self._pace is not None:
             self._pace.restart()
 
-    async def _wait_for_the_next_chunks_time(self, result: Result) -> None:
+    async def _wait_for_the_next_chunks_time(self) -> None:
         if self._pace is None:
             return
-        frames = len(result.outputs["frames"]) if "frames" in result.outputs else 1
-        if self._session.worker is not self._worker:
-            self._worker = self._session.worker
-            self._pace.restart()
-        self._pace.note_chunk(frames, result.timing["total_ms"] / 1000, result.realtime)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._pace.begins_at - time.monotonic()):
                 await self._stopping.wait()
 
+    @property
+    def _should_look_for_time(self) -> bool:
+        is_due = time.monotonic() - self._looked_at > _LOOKS_FOR_TIME_EVERY_S
+        return is_due and bool(self.fps) and not self._engine.time_budget.is_promised(self._session)
+
     async def _look_for_time(self) -> None:
         """Without a promise, it moves to a worker that has come to have time for it."""
         engine = self._engine
-        is_due = time.monotonic() - self._looked_at > _LOOKS_FOR_TIME_EVERY_S
-        if is_due and self.fps and not engine.time_budget.is_promised(self._session) and not self._stopping.is_set():
+        if self._should_look_for_time and not self._stopping.is_set():
             await engine.placement.find_time_for(self._session, self.fps)
             engine.time_budget.review(self._session)
             self._looked_at = time.monotonic()
@@ -176,19 +178,56 @@ class Stream:
         self._used = count
         self._progress.announce()
 
-    async def _step(self) -> Result | None:
+    async def _take_a_turn(self) -> bool:
+        """One step, or several whose decoding overlaps. Says whether the last was made."""
         async with self._session.turn:
-            pushed = self._pushed
-            try:
+            has_stepped = await self._step()
+            while has_stepped and self._deferred and self._goes_straight_on:
+                has_stepped = await self._step()
+            with self._announcing_errors():
+                await self._deferred.collect()
+        return has_stepped
+
+    @property
+    def _may_defer_frames(self) -> bool:
+        """Deferred frames come a little later. So only a stream that needs the speed defers them."""
+        return self._engine.settings.decode_on is not None and self._is_behind and not self._session.early_readers
+
+    @property
+    def _goes_straight_on(self) -> bool:
+        is_interrupted = self._stopping.is_set() or self._session.turn.waiting or self._should_look_for_time
+        return self._may_defer_frames and not is_interrupted
+
+    async def _step(self) -> bool:
+        pushed = self._pushed
+        try:
+            with self._announcing_errors():
                 self._running = self._next_step()
-                return None if self._running is None else await advance(self._engine, self._session, self._running)
-            except Exception as error:  # Listeners are told, and the stream goes on with the next input.
-                if self._session.ended is None:
-                    self._session.announce(as_service_error(error))
-                return None
-            finally:
-                self._running = None
-                self._mark_used(pushed)
+                if self._running is not None:
+                    self._keep_pace(await self._deferred.advance(self._running))
+                    return True
+            return False
+        finally:
+            self._running = None
+            self._mark_used(pushed)
+
+    @contextlib.contextmanager
+    def _announcing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Listeners are told, and the stream goes on with the next input.
+            if self._session.ended is None:
+                self._session.announce(as_service_error(error))
+
+    def _keep_pace(self, answered: Answered) -> None:
+        if self._pace is None:
+            return
+        if self._session.worker is not self._worker:
+            self._worker = self._session.worker
+            self._pace.restart()
+        is_promised = self._engine.time_budget.is_promised(self._session)
+        self._pace.note_chunk(answered.frames or 1, time.perf_counter() - answered.started, is_promised)
+        self._is_behind = self._pace.begins_at <= time.monotonic()
 
     def _next_step(self) -> Step | None:
         taken = self._inputs.take()
@@ -202,4 +241,5 @@ class Stream:
             deadline=None if self._pace is None else self._pace.deadline,
             input_arrived_at=taken.arrived_at,
             on_replaced=partial(self._inputs.note_replaced, taken),
+            may_defer_frames=self._may_defer_frames,
         )

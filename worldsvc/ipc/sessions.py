@@ -27,6 +27,13 @@ class EarlyFrames(Interim):
 
 
 @dataclass(frozen=True)
+class DeferredFrames(Interim):
+    """The frames of the step before this one, whose `StepOutput` had only their number."""
+
+    frames: Payload
+
+
+@dataclass(frozen=True)
 class StreamInput(Interim):
     """What a client pushed. As news of a step, it says that the step has begun with this input in place of its own."""
 
@@ -88,6 +95,8 @@ class RunStep(ChangeRequest[StepOutput]):
     plan: ActionPlan | None = None
     is_streamed: bool = False
     sends_early_frames: bool = False
+    may_defer_frames: bool = False  # Then its outputs may have `deferred_frames`, a number, in place of `frames`.
+    sends_deferred_frames: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,9 @@ class Rewind(ChangeRequest[Done]):
 
 @dataclass(frozen=True)
 class RecallStep(SessionRequest[StepOutput]):
-    """Give the last step's outputs again."""
+    """Give the last step's outputs again. Frames that it deferred are decoded now."""
+
+    deadline: Deadline | None = None
 
 
 @dataclass(frozen=True)

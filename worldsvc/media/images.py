@@ -119,6 +119,7 @@ def fit(image: NDArray[np.uint8], height: int, width: int, scaling: str = "lancz
     """Scale an image [H, W, 3] to cover the size, and crop the rest around its centre.
 
     `bilinear` is for models that were trained on a crop to whole pixels and then torchvision's `Resize`.
+    `stretch` and `stretch_bilinear` crop nothing, and so change the proportions.
     """
     if image.shape[:2] == (height, width):
         return image
@@ -130,6 +131,8 @@ def _scale(image: Image.Image, target: Target) -> Image.Image:
     height = target.height
     if target.scaling == "stretch":
         return image.resize((width, height), Image.Resampling.LANCZOS)
+    if target.scaling == "stretch_bilinear":
+        return image.resize((width, height), Image.Resampling.BILINEAR)
     if target.scaling == "lanczos":
         return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
     kept = min(image.width, image.height * width // height), min(image.height, image.width * height // width)

@@ -27,3 +27,9 @@ def as_float(payload: Payload) -> NDArray[np.float32]:
 def as_uint8(payload: Payload) -> NDArray[np.uint8]:
     """Frames that are uint8 already are never scaled again."""
     return payload["data"] if payload["dtype"] == "uint8" else (as_float(payload) * 255).round().astype(np.uint8)
+
+
+def count_frames(outputs: dict[str, Any]) -> int:
+    """Of a step's outputs, whether or not it has decoded them yet."""
+    count: int = len(outputs["frames"]["data"]) if "frames" in outputs else outputs.get("deferred_frames", 0)
+    return count

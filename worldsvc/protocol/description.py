@@ -25,16 +25,18 @@ class Field(BaseModel, frozen=True):
 
     `frames` are uint8 [T, H, W, 3], and one frame may come as [H, W, 3]. An `image` is exactly one such frame. For
     both, `shape` is [H, W, 3]. `keys` are an array of 0 and 1, which may also come as a list of the names that are 1.
+    A `pose` is an array [4, 4] that holds a rotation and a position.
     """
 
-    kind: Literal["frames", "image", "array", "keys", "text", "flag", "integer"]
+    kind: Literal["frames", "image", "array", "keys", "pose", "text", "flag", "integer"]
     shape: tuple[int, ...] = ()
     required: bool = False
     any_size: bool = False  # Pictures of another size are scaled.
     bounds: tuple[float, float] | None = None  # The model clips numbers to these.
     limit: float | None = None  # Numbers of a greater size are refused.
     about: str = ""
-    scaling: Literal["lanczos", "bilinear"] = "lanczos"  # The filter for an `image` of `any_size`, and for `prescale`.
+    # For an `image` of `any_size`, and for `prescale`. With `none`, the model scales the image itself.
+    scaling: Literal["lanczos", "bilinear", "stretch_bilinear", "none"] = "lanczos"
     prescale: bool = False  # The server crops and scales `frames` of `any_size` that have more pixels than `shape`.
     per_frame: bool = False  # Numbers may also come as one row of `shape` for each frame of the chunk.
     controls: tuple[Control, ...] = ()  # One for each number along the last axis.

@@ -1,12 +1,13 @@
 """One-shot video: what a model offers, what a client asks, and the complete request that a model is given."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from worldsvc.protocol.errors import bad_input
+from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
 from worldsvc.protocol.one_shot import MAX_OUTPUTS, Offer, PictureParameters, Request, Scale
+from worldsvc.protocol.poses import read_intrinsics, read_path
 
 MAX_FRAMES = 4097
 TEACACHE_THRESHOLD = 0.2
@@ -20,7 +21,10 @@ SAMPLING = (
     "boundary_ratio",
     "cache_threshold",
     "controls",
+    "decoder",
 )
+
+_Path = list[list[list[float]]]
 
 
 class VideoOffer(Offer, frozen=True):
@@ -33,7 +37,8 @@ class VideoOffer(Offer, frozen=True):
     image: Literal["required", "optional", "unsupported"]
     reads_prompt: bool = True
     # How the server scales a start image that has more pixels than the video. None gives it to the model as it is.
-    prescale: Literal["lanczos", "bilinear", "stretch"] | None = None
+    prescale: Literal["lanczos", "bilinear", "stretch", "stretch_bilinear"] | None = None
+    path_chunk: int | None = None  # It follows a camera's `poses`, in whole chunks of so many latent frames.
 
 
 class VideoParameters(PictureParameters):
@@ -51,6 +56,13 @@ class VideoParameters(PictureParameters):
         max_length=MAX_TEXT_CHARACTERS,
         description="For games: each chunk's keys and axes, as in `forward, forward yaw=0.1`. The last is held.",
     )
+    poses: Annotated[_Path, BeforeValidator(read_path)] | None = Field(
+        None, description="A camera's path: a 4x4 camera-to-world matrix for each frame, as JSON or a .npy file."
+    )
+    intrinsics: Annotated[list[float], BeforeValidator(read_intrinsics)] | None = Field(
+        None, description="That camera's fx, fy, cx and cy, in the pixels of an 832x480 picture."
+    )
+    decoder: Literal["wan", "taehv"] | None = Field(None, description="If the server has both. taehv is lossy.")
     num_outputs_per_prompt: int = Field(
         1, ge=1, le=MAX_OUTPUTS, validation_alias=AliasChoices("num_outputs_per_prompt", "n")
     )
@@ -65,6 +77,8 @@ class VideoRequest(Request, frozen=True):
     frames: int
     fps: float
     output_type: str
+    poses: _Path | None = None  # From the first frame's to the last one's. They may be more.
+    intrinsics: list[float] | None = None
 
 
 def resolve(
@@ -86,28 +100,72 @@ def resolve(
     width, height = parameters.chosen_size(model, offer.size, offer.size_multiple, adjustments)
     if image_size is not None and image_size != (width, height):
         adjustments.append(f"the start image was scaled from {image_size[0]}x{image_size[1]} to {width}x{height}")
+    _check_camera(parameters, model, offer)
+    if parameters.poses is None:
+        frames, poses = _frames(parameters, offer, fps, adjustments), None
+    else:
+        frames, poses = _frames_along(parameters.poses, parameters, offer, fps, adjustments)
     return VideoRequest(
         model=model,
         prompt=parameters.prompt,
         width=width,
         height=height,
-        frames=_frames(parameters, offer, fps, adjustments),
+        frames=frames,
         fps=fps,
         seed=parameters.chosen_seed(),
         outputs=parameters.num_outputs_per_prompt,
         sampling=parameters.chosen_sampling(SAMPLING, model, offer),
         output_format=parameters.output_format,
         output_type=parameters.output_type,
+        poses=poses,
+        intrinsics=parameters.intrinsics,
         adjustments=adjustments,
     )
 
 
-def _frames(parameters: VideoParameters, offer: VideoOffer, fps: float, adjustments: list[str]) -> int:
+def _check_camera(parameters: VideoParameters, model: str, offer: VideoOffer) -> None:
+    for name in ("poses", "intrinsics"):
+        if getattr(parameters, name) is not None and offer.path_chunk is None:
+            raise ServiceError(Code.UNSUPPORTED, f"{name}: {model} does not follow a camera", name)
+    if parameters.poses is not None and parameters.controls:
+        raise bad_input("poses", "give either poses or controls")
+
+
+def _frames_along(
+    path: _Path, parameters: VideoParameters, offer: VideoOffer, fps: float, adjustments: list[str]
+) -> tuple[int, _Path]:
+    """The video's frames, and the part of the path that it follows. Without a length, that is all of the path."""
+    assert offer.path_chunk is not None
+    step = offer.frame_step
+    has_length = parameters.num_frames is not None or parameters.seconds is not None
+    wanted = _wanted_frames(parameters, offer, fps) if has_length else len(path)
+    if wanted > MAX_FRAMES:
+        raise bad_input("poses", f"a video has at most {MAX_FRAMES} frames, and these are {wanted}; give num_frames")
+    steps = (min(wanted, len(path)) - 1) // step
+    whole_chunks = (1 + steps) // offer.path_chunk
+    if not whole_chunks:
+        shortest = 1 + step * (offer.path_chunk - 1)
+        name = "poses" if len(path) < shortest else "num_frames"
+        raise bad_input(name, f"the shortest video along a path has {shortest} frames, and a pose for each")
+    frames = 1 + step * (whole_chunks * offer.path_chunk - 1)
+    followed = path[: 1 + step * steps]
+    if frames != wanted or len(followed) != len(path):
+        used = f"{len(followed)} of the {len(path)} poses"
+        adjustments.append(f"{frames} frames follow {used}: the model makes whole chunks of {step * offer.path_chunk}")
+    return frames, followed
+
+
+def _wanted_frames(parameters: VideoParameters, offer: VideoOffer, fps: float) -> int:
     wanted = parameters.num_frames or (
         offer.frames if parameters.seconds is None else max(round(parameters.seconds * fps), 1)
     )
     if wanted > MAX_FRAMES:
         raise bad_input("seconds", f"that is {wanted} frames at {fps:g} a second, and the limit is {MAX_FRAMES}")
+    return wanted
+
+
+def _frames(parameters: VideoParameters, offer: VideoOffer, fps: float, adjustments: list[str]) -> int:
+    wanted = _wanted_frames(parameters, offer, fps)
     step = offer.frame_step
     frames = wanted if step == 1 else wanted // step * step + 1  # As diffusers rounds.
     if frames != wanted:

@@ -66,6 +66,8 @@ class Step:
     steps_to_follow: int = 0
     # If a client wants frames early: call it with the chunk's next ones as they are made, [1, 3, T, H, W] in [-1, 1].
     on_frames: OnFrames | None = None
+    # The step may leave its decoding to `Model.decode_deferred`, and output `deferred_frames`, their number, instead.
+    may_defer_frames: bool = False
 
     @classmethod
     def for_job(cls, mode: str, timing: Timing) -> "Step":
@@ -153,6 +155,14 @@ class Model:
         It may fail or never be called, so `step` must first do that work if it is still undone.
         """
         yield from self.settle(step)
+
+    def decode_deferred(self, step: Step) -> Slices[Video]:
+        """The frames that the last step deferred.
+
+        From its first pause on, it may run beside the next step, which then defers its own. It may also never be
+        called, so `step` must first do whatever decoding the state still needs.
+        """
+        raise NotImplementedError("a model that defers frames must decode them")
 
     def settle(self, step: Step) -> Slices[None]:
         """The first release's name for `finalize`. Overriding either has the same effect."""

@@ -16,6 +16,8 @@ from worldsvc.diffusion.vae import FRAMES_PER_LATENT, VaeConfig, WanVae
 from worldsvc.diffusion.vae.config import WAN_21 as WAN_21_VAE
 from worldsvc.diffusion.vae.config import WAN_22 as WAN_22_VAE
 from worldsvc.diffusion.vae.size import VideoSize
+from worldsvc.diffusion.vae.taehv import Taehv, TaehvConfig
+from worldsvc.diffusion.vae.taehv_file import TaehvFile
 from worldsvc.media.images import fit as fit_image
 
 __all__ = [
@@ -35,6 +37,9 @@ __all__ = [
     "ImageEncoderFile",
     "PromptTokenizer",
     "Renoising",
+    "Taehv",
+    "TaehvConfig",
+    "TaehvFile",
     "TextConfig",
     "TextEncoder",
     "TextEncoderFile",

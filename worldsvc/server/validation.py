@@ -13,6 +13,7 @@ from worldsvc.protocol.controls import check_controls, key_row
 from worldsvc.protocol.description import Field
 from worldsvc.protocol.errors import bad_input, brief
 from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
+from worldsvc.protocol.poses import check_poses
 
 
 def validate(given: Mapping[str, Any], fields: Mapping[str, Field]) -> dict[str, Any]:
@@ -49,6 +50,7 @@ def expectation(field: Field) -> str:
         "image": f"uint8 RGB of shape [{size}]",
         "array": f"finite numbers of shape {shapes}",
         "keys": f"0 or 1 of shape {shapes}, or a list of the names of keys",
+        "pose": f"a camera-to-world matrix of shape {shapes}",
         "text": "a string",
         "flag": "true or false",
         "integer": "an integer from 0 to 2**63 - 1",
@@ -61,7 +63,7 @@ def _mismatch(value: object, field: Field) -> ValueError:
 
 
 def _shrink_target(field: Field) -> Target | None:
-    if not field.any_size or not (field.kind == "image" or field.prescale):
+    if not field.any_size or field.scaling == "none" or not (field.kind == "image" or field.prescale):
         return None
     height, width = field.shape[:2]
     return Target(height, width, field.scaling)
@@ -78,6 +80,8 @@ def _image(value: Any, field: Field) -> NDArray[np.uint8]:
     frames = _frames(value, field)
     if len(frames) != 1:
         raise ValueError(f"expected {expectation(field)}; got {len(frames)} frames")
+    if field.scaling == "none":
+        return frames[:1].squeeze(0)
     height, width = field.shape[:2]
     return fit(frames[0], height, width, field.scaling)  # A large one has been shrunk, and a small one grows here.
 
@@ -110,6 +114,10 @@ def _keys(value: Any, field: Field) -> NDArray[np.float64]:
     return _array([as_row(item) for item in value] if has_rows else as_row(value), field)
 
 
+def _pose(value: Any, field: Field) -> NDArray[np.float64]:
+    return check_poses(_array(value, field))
+
+
 def _text(value: Any, field: Field) -> str:
     if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "US":
         value = value.item()
@@ -140,6 +148,7 @@ _CONVERTERS: dict[str, Callable[[Any, Field], Any]] = {
     "image": _image,
     "array": _array,
     "keys": _keys,
+    "pose": _pose,
     "text": _text,
     "flag": _flag,
     "integer": _integer,

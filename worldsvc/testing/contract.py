@@ -68,6 +68,7 @@ class AdapterContract:
 
     options: ClassVar[Mapping[str, str]] = {}  # As for `--option`.
     steps: ClassVar[int] = 6  # Enough to fill every cache, and then to evict from it.
+    device: ClassVar[str] = "cpu"  # Or `cuda:0`. It runs in float32 on either.
 
     def start_inputs(self, mode: Mode) -> dict[str, Any]:
         """The inputs that a session is opened with."""
@@ -87,7 +88,7 @@ class AdapterContract:
         (adapter,) = find_adapters([str(model)], cls.options)
         plan = adapter.plan(torch.float32)
         budget = _SESSIONS_IN_BUDGET * plan.session
-        arguments = [model, "--device", "cpu", "--memory-budget", f"cpu={budget}"]
+        arguments = [model, "--device", cls.device, "--dtype", "float32", "--memory-budget", f"{cls.device}={budget}"]
         arguments += [f"--option={name}={value}" for name, value in cls.options.items()]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("WORLDSVC_")}
         with ServerProcess(arguments, {"OMP_NUM_THREADS": "1"} | inherited) as server:
@@ -142,17 +143,17 @@ class AdapterContract:
                     peak = max(peak, sum(held["nbytes"].values()))
             assert _served.server.stats()["total_nbytes"] == 0
         assert plan.session / 2 <= peak <= plan.session
-        assert _served.server.stats()["devices"]["cpu"]["weights"] == sum(plan.weights.values())
+        assert _served.server.stats()["devices"][self.device]["weights"] == sum(plan.weights.values())
 
     def test_more_sessions_than_fit_equal_solo_runs(self, _served: _Served, _episodes: list[_Episode]) -> None:
         for episode in _episodes:
             sessions = [episode.open(1)]
             while all(each["tier"] == "device" for each in _served.server.stats()["sessions"]):
-                assert len(sessions) < 16 * _SESSIONS_IN_BUDGET, "no session was moved to disk"
+                assert len(sessions) < 16 * _SESSIONS_IN_BUDGET, "no session was moved out"
                 sessions.append(episode.open(1))
             for index, session in itertools.product(range(1, self.steps), sessions):
                 episode.follow(session, index, index + 1)
-                assert _served.server.stats()["total_nbytes"] <= _served.budget
+                assert _served.server.stats()["devices"][self.device]["session_state"] <= _served.budget
             _served.server.close_sessions()
 
     def test_a_fork_is_free_and_untouched_by_its_parent(self, _served: _Served, _episodes: list[_Episode]) -> None:

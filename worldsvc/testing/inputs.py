@@ -20,16 +20,21 @@ def random_inputs(fields: Mapping[str, Field], seed: int) -> dict[str, Any]:
             values[name] = random.uniform(low, high, field.shape)
         elif field.kind == "keys":
             values[name] = np.eye(field.shape[0])[random.integers(field.shape[0])]
+        elif field.kind == "pose":
+            values[name] = np.eye(4)
+            values[name][:3, 3] = random.uniform(-1, 1, 3)
     return values
 
 
 def bad_values(field: Field) -> Iterator[object]:
     """Values that the server must refuse for this field."""
     yield {"a": "map"}
-    if field.kind in ("array", "keys"):
+    if field.kind in ("array", "keys", "pose"):
         yield np.zeros((*field.shape[:-1], field.shape[-1] + 1))
         yield np.full(field.shape, np.nan)
     if field.kind == "keys":
         yield ["no such key"]
+    if field.kind == "pose":
+        yield np.ones(field.shape)
     if field.kind in ("frames", "image"):
         yield b"not a picture"

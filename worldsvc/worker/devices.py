@@ -16,18 +16,18 @@ _OLDEST_DRIVERS = {"12": 525, "13": 580}  # By CUDA's major version.
 _PROCESS = psutil.Process()
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, flag: str = "--device") -> torch.device:
     if name.partition(":")[0] == "auto":  # One of several workers has a number.
         name = name.replace("auto", "cuda") if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::(\d{1,2}))?", name)):
-        raise StartupError(f"--device {name}: expected auto, cpu, cuda or cuda:N")
+        raise StartupError(f"{flag} {name}: expected auto, cpu, cuda or cuda:N")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # It also counts those of too old a driver.
     if (index := int(match[1] or 0)) >= count:
         found = f"torch finds {count} CUDA devices here"
         cause = "" if torch.cuda.is_available() else f" ({_why_no_gpu()})"
-        raise StartupError(f"--device {name}: {found}{cause}; try --device cpu")
+        raise StartupError(f"{flag} {name}: {found}{cause}" + ("; try --device cpu" if flag == "--device" else ""))
     return torch.device("cuda", index)
 
 

@@ -13,6 +13,7 @@ from worldsvc.worker.sessions.handlers import SessionHandlers
 from worldsvc.worker.sessions.records import WorkerSession
 
 _EXPLAINED = ("weights", "offload", "workspace", "session_state", "in_flight")
+_UNUSED = dict.fromkeys((*_EXPLAINED, "borrowed", "budget", "set_aside"), 0)
 
 
 class MemoryReporter:
@@ -53,10 +54,10 @@ class MemoryReporter:
         }
 
     def _devices(self, session_state: dict[str, int], kept: int) -> dict[str, dict[str, int]]:
-        """The worker's device and its host, which on a CPU are the same."""
+        """The worker's device and its host, which on a CPU are the same. And that of `--decode-on`."""
         ready = self._ready
         report = {
-            name: {"weights": 0, "offload": 0, "workspace": 0, "borrowed": 0}
+            name: _UNUSED
             | {"session_state": session_state.get(name, 0), "budget": budget}
             | {"in_flight": self._manager.in_flight(name), "set_aside": self._manager.reserved(name)}
             for name, budget in self._manager.budgets.items()
@@ -77,6 +78,10 @@ class MemoryReporter:
             host |= devices.usage(HOST)
         explained = self._host_at_start + host["offload"] + host["session_state"] + host["in_flight"] + kept
         host["unexplained"] = max(self._anonymous_bytes() - explained, 0)
+        if (second := ready.second_device) is not None:
+            figures = report.setdefault(str(second.device), _UNUSED | {"capacity": devices.capacity(second.device)})
+            figures |= {"weights": second.weight_bytes, **devices.usage(second.device)}
+            figures.setdefault("unexplained", max(figures.get("allocated", 0) - second.weight_bytes, 0))
         return report
 
     def _anonymous_bytes(self) -> int:

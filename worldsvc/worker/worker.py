@@ -21,15 +21,16 @@ from worldsvc.settings import Settings
 from worldsvc.slices import Slices, Turn, in_one_slice
 from worldsvc.timing import Timing
 from worldsvc.worker import devices
+from worldsvc.worker.decoding.overlap import Overlap
 from worldsvc.worker.jobs.handlers import JobHandlers, RunningJob
 from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.models.startup import start_models
-from worldsvc.worker.overtaking import OvertakingRoom
 from worldsvc.worker.replies import Replier, Subject
 from worldsvc.worker.retries import OutOfMemoryRetries
 from worldsvc.worker.scheduling.cuda_clock import CudaClock
 from worldsvc.worker.scheduling.lane import Task
 from worldsvc.worker.scheduling.scheduler import JOBS, NO_LANE, CancelledError, Scheduler
+from worldsvc.worker.second_work import RoomForSecondWork
 from worldsvc.worker.sessions.handlers import SessionHandlers
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession
 from worldsvc.worker.sessions.steps import PendingStep
@@ -83,8 +84,12 @@ class Worker:
             max_batch=1 if split else settings.max_batch,  # Parts of blocks cannot be joined.
             device_clock=CudaClock() if device.type == "cuda" else None,
             models=sum(bool(each.description.modes) for each in self.models.values()),
-            room=OvertakingRoom(self._ready, self.sessions.room),
+            room=RoomForSecondWork("overtaking", self._ready, self.sessions.room),
         )
+        self._overlap = None
+        if settings.decode_on is not None:
+            room = RoomForSecondWork("decoding", self._ready, self.sessions.room)
+            self._overlap = Overlap(device, self._ready.second_device, room)
         self._retries = OutOfMemoryRetries(device, self.sessions.room, self._lender)
         self._jobs = JobHandlers(self._ready, device, settings, self.sessions.room, self._retries, self._lender)
         self._replier = Replier(send, self.sessions.tiers)
@@ -183,13 +188,10 @@ class Worker:
                 raise TypeError(f"a worker has no handler for {type(request).__name__}")
 
     def _queue_step(self, call: int, request: sessions.RunStep) -> None:
-        pending = PendingStep(request, partial(self._replier.tell, call), self._reduces_on_device)
+        pending = PendingStep(request, partial(self._replier.tell, call), self._reduces_on_device, self._overlap)
         self._pending_steps[request.session.key] = pending
         task = self._session_task(call, request, partial(self.sessions.step, pending=pending))
-        if request.deadline is not None:
-            task.deadline = self.scheduler.now() + request.deadline.seconds
-            task.is_promised = request.deadline.is_promised
-            task.is_paced = request.is_streamed
+        task.is_paced = request.is_streamed and request.deadline is not None
         self.scheduler.add(request.session.model, task)
 
     def _queue_for_session(self, call: int, request: _Request, handler: _Handler[_Request]) -> None:
@@ -211,7 +213,11 @@ class Worker:
             follow_up = retrying(partial(self.sessions.finalize, session, timing), timing=timing)
         subject = Subject(f"a step of {what}", after_a_bug=_UNCHANGED, after_out_of_memory=_UNCHANGED)
         work = self._replier.answer(call, handling, subject, follow_up)
-        return self._task(session.model, key, work, timing, pause=None)
+        task = self._task(session.model, key, work, timing, pause=None)
+        if isinstance(request, sessions.RunStep | sessions.RecallStep) and request.deadline is not None:
+            task.deadline = self.scheduler.now() + request.deadline.seconds
+            task.is_promised = request.deadline.is_promised
+        return task
 
     def _queue_for_job(self, call: int, job: RunningJob) -> None:
         start = job.start

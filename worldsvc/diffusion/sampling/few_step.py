@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldsvc.diffusion.sampling.renoising import Renoising
-from worldsvc.diffusion.sampling.schedule import TRAINING_STEPS, shift_sigma
+from worldsvc.diffusion.sampling.schedule import TRAINING_STEPS, training_sigmas
 from worldsvc.diffusion.transformer.attention import Context
 from worldsvc.diffusion.transformer.block import Conditions, TimeEmbedding
 from worldsvc.diffusion.transformer.model import WanTransformer
@@ -23,20 +23,31 @@ class ChunkConditions:
     cache: Sequence[Tensor] = ()
     channels: Sequence[Tensor] = ()  # Further input channels, concatenated to the latents.
     inserts: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # As in `Conditions`.
+    film: Tensor | None = None  # As in `Conditions`.
 
 
 class FewStepSampler:
     """Denoises a chunk in a few steps, and computes its blocks of the KV cache.
 
     `steps` are timesteps on the 0..1000 scale. `shift` applies to the noise levels, and with `warp` to `steps` too.
+    A model with a noise table of its own also gives `sigmas` and `noise_sigmas`, as `Renoising` takes them.
     """
 
-    def __init__(self, transformer: WanTransformer, steps: Sequence[int], warp: bool, shift: float) -> None:
+    def __init__(
+        self,
+        transformer: WanTransformer,
+        steps: Sequence[int],
+        warp: bool,
+        shift: float,
+        sigmas: Sequence[float] = (),
+        noise_sigmas: Sequence[float] = (),
+    ) -> None:
         self._transformer = transformer
         self.timesteps: list[float] = list(steps)
         if warp:
-            self.timesteps = [TRAINING_STEPS * shift_sigma(step / TRAINING_STEPS, shift) for step in steps]
-        self._sigmas = Renoising.sigmas_for(self.timesteps, shift)
+            self.timesteps = (TRAINING_STEPS * training_sigmas(shift))[list(steps)].tolist()
+        self._sigmas = sigmas or Renoising.sigmas_for(self.timesteps, shift)
+        self._noise_sigmas = noise_sigmas
         self.times = {timestep: transformer.embed_time([timestep]) for timestep in (*self.timesteps, 0)}
 
     def denoise(self, noise: Tensor, chunk: ChunkConditions, on_step: Callable[[], None]) -> Slices[Tensor]:
@@ -45,7 +56,7 @@ class FewStepSampler:
         dtype = transformer.dtype
         draws = iter(noise)
         rotation = self._rotation(noise[0], chunk)
-        solver = Renoising(self._sigmas, next(draws), draws.__next__)
+        solver = Renoising(self._sigmas, next(draws), draws.__next__, self._noise_sigmas)
         for timestep in self.timesteps:
             time = self.times[timestep]
             sample = solver.sample.to(dtype)
@@ -66,4 +77,4 @@ class FewStepSampler:
 
 
 def _conditions(time: TimeEmbedding, rotation: Tensor, chunk: ChunkConditions) -> Conditions:
-    return Conditions(time, rotation, [chunk.context], chunk.cache, chunk.inserts)
+    return Conditions(time, rotation, [chunk.context], chunk.cache, chunk.inserts, film=chunk.film)

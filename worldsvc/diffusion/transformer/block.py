@@ -38,6 +38,8 @@ class Conditions:
     # By layer: a function that is applied to the tokens between cross-attention and the feed-forward layers.
     inserts: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     other_caches: Sequence[Cache] = ()  # When guidance branches run as one batch: the caches of all but the first.
+    # A scale and a shift for each token, applied between self-attention and cross-attention as (1 + scale) * x + shift.
+    film: Tensor | None = None  # [layers, 2, 1, tokens, dim]
 
     @property
     def caches(self) -> list[Cache]:
@@ -104,7 +106,10 @@ class Block(nn.Module):
         else:
             attended, kv = self.exchange(self, query, kv, conditions.caches, workspace)
         needs_query = bool(conditions.contexts)
-        hidden, cross_query = self._add_self_attention(x, attended, time.modulation, time.row_of_token, needs_query)
+        film = None if conditions.film is None else conditions.film[self.layer]
+        hidden, cross_query = self._add_self_attention(
+            x, attended, time.modulation, time.row_of_token, film, needs_query
+        )
         return Attended(hidden, cross_query, kv)
 
     def refine(self, attended: Attended, conditions: Conditions) -> Tensor:
@@ -129,10 +134,13 @@ class Block(nn.Module):
         return self.self_attn.project(modulate(x, shift, scale, self.eps), rotation)
 
     def _add_self_attention(
-        self, x: Tensor, attended: Tensor, time: Tensor, rows: Tensor | None, needs_query: bool
+        self, x: Tensor, attended: Tensor, time: Tensor, rows: Tensor | None, film: Tensor | None, needs_query: bool
     ) -> tuple[Tensor, Tensor | None]:
         (gate,) = self._modulations(time, rows, 2, 3)
         x = add_gated(x, self.self_attn.o(attended), gate)
+        if film is not None:
+            scale, shift = film.unbind()
+            x = torch.addcmul(x + shift, x, scale)  # In bfloat16, 1 + scale would lose most of a small scale.
         return x, self.cross_attn.query(self.norm3(x)) if needs_query else None
 
     def _add_cross_attention(self, x: Tensor, *outputs: Tensor) -> Tensor:

@@ -39,13 +39,15 @@ _WINOGRAD = {
 _DOUBLED_TAPS = [[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]]
 
 
-def spatial(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 1) -> Tensor:
+def spatial(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 1, groups: int = 1
+) -> Tensor:
     """Convolve each frame of `x` with a kernel [out, in, h, w]."""
     if _is_cpu_float32(x) and torch.backends.mkldnn.is_available():
         # `conv2d` picks another kernel for one small image, so batching would change the rounding.
-        images = torch.mkldnn_convolution(_as_images(x), weight, bias, [padding] * 2, [stride] * 2, [1, 1], 1)
+        images = torch.mkldnn_convolution(_as_images(x), weight, bias, [padding] * 2, [stride] * 2, [1, 1], groups)
         return _as_frames(images, x)
-    return _as_frames(functional.conv2d(_as_images(x), weight, bias, stride, padding), x)
+    return _as_frames(functional.conv2d(_as_images(x), weight, bias, stride, padding, groups=groups), x)
 
 
 def causal(frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ from worldsvc.protocol.errors import StartupError
 from worldsvc.protocol.parsing import Parsed, parse
 from worldsvc.repository import Repository, fingerprint_of, read_document
 
+_INDEX = ".index.json"
 _TRAINING_WRAPPERS = {r"_fsdp_wrapped_module\.": "", r"^(base_model\.)?model\.": ""}
 
 
@@ -64,7 +65,10 @@ class Weights(dict[str, Stored]):
 
 
 class CheckpointFile:
-    """One file, which may not be downloaded yet. `containers` are the keys that a `.pt` file's tensors may be under."""
+    """One file, which may not be downloaded yet. A name that ends in `.index.json` stands for the shards it lists.
+
+    `containers` are the keys that a `.pt` file's tensors may be under.
+    """
 
     def __init__(self, repository: Repository, name: str, containers: Sequence[str] = ()) -> None:
         self.repository = repository
@@ -72,14 +76,20 @@ class CheckpointFile:
         self._containers = containers
 
     def fetch(self) -> Path:
-        return self.repository.file(self.name)
+        path = self.repository.file(self.name)
+        for part in self._parts():
+            if part != self.name:
+                self.repository.file(part)
+        return path
 
     def weights(self) -> Weights:
         """Its tensors, without the prefixes that training wrappers add. Empty if the file is not downloaded yet."""
-        if (path := self.repository.on_disk(self.name)) is None:
-            return Weights()
-        is_safetensors = self.name.endswith(".safetensors")
-        listed = loading.list_shard(path) if is_safetensors else loading.list_torch(path, self._containers)
+        listed: dict[str, Stored] = {}
+        for part in self._parts():
+            if (path := self.repository.on_disk(part)) is None:
+                return Weights()
+            is_safetensors = part.endswith(".safetensors")
+            listed |= loading.list_shard(path) if is_safetensors else loading.list_torch(path, self._containers)
         return Weights({loading.renamed(name, _TRAINING_WRAPPERS): stored for name, stored in listed.items()})
 
     def load_into(self, network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -89,7 +99,8 @@ class CheckpointFile:
 
     def could_hold(self, network: nn.Module) -> bool:
         """False if the file on the hub has less than a byte for each parameter. Nothing is downloaded."""
-        size = None if self.repository.on_disk(self.name) else self.repository.size_on_hub(self.name)
+        is_unknown = self.name.endswith(_INDEX) or self.repository.on_disk(self.name)
+        size = None if is_unknown else self.repository.size_on_hub(self.name)
         return size is None or size >= sum(each.numel() for each in network.parameters())
 
     def read_settings(self, schema: type[Parsed], name: str) -> Parsed:
@@ -103,4 +114,10 @@ class CheckpointFile:
     @staticmethod
     def fingerprint(files: Iterable["CheckpointFile"]) -> str:
         """A digest of these files' contents, wherever they are."""
-        return fingerprint_of(file.repository.on_disk(file.name) or file.fetch() for file in files)
+        parts = [(file.repository, part) for file in files for part in file._parts()]
+        return fingerprint_of(repository.on_disk(part) or repository.file(part) for repository, part in parts)
+
+    def _parts(self) -> list[str]:
+        """The files that hold the tensors. An index that is not downloaded yet stands for its shards."""
+        index = self.repository.on_disk(self.name) if self.name.endswith(_INDEX) else None
+        return [self.name] if index is None else loading.shard_names(self.repository, self.name, read_document(index))

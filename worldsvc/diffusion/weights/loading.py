@@ -46,13 +46,16 @@ Locate: TypeAlias = Callable[[str, tuple[int, ...]], str | Source]  # Finds a pa
 
 def list_safetensors(repository: Repository, name: str) -> dict[str, Stored]:
     """The tensors of `name`, or of the shards that `name`.index.json lists. Only headers are read."""
-    shards = [name]
-    if repository.find(f"{name}.index.json"):
-        index = repository.document(f"{name}.index.json")
-        if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
-            raise StartupError(f"{name}.index.json in {repository.location} has no weight_map")
-        shards = sorted({str(PurePosixPath(name).parent / str(shard)) for shard in index["weight_map"].values()})
+    index = f"{name}.index.json"
+    shards = shard_names(repository, index, repository.document(index)) if repository.find(index) else [name]
     return {key: stored for shard in shards for key, stored in list_shard(repository.file(shard)).items()}
+
+
+def shard_names(repository: Repository, name: str, index: object) -> list[str]:
+    """From the content of the index file `name`."""
+    if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+        raise StartupError(f"{name} in {repository.location} has no weight_map")
+    return sorted({str(PurePosixPath(name).parent / str(shard)) for shard in index["weight_map"].values()})
 
 
 def list_shard(path: Path) -> dict[str, Stored]:

@@ -16,4 +16,6 @@ def dummy_inputs(fields: dict[str, Field]) -> Values:
             inputs[name] = np.zeros(field.shape, np.uint8)
         elif field.kind in ("array", "keys"):
             inputs[name] = np.zeros(field.shape, np.float64)
+        elif field.kind == "pose":
+            inputs[name] = np.eye(4)
     return inputs

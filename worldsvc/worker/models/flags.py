@@ -16,7 +16,9 @@ from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.weights import movable
 from worldsvc.diffusion.weights.offload import offloaded
 from worldsvc.protocol.errors import StartupError
+from worldsvc.sdk.adapter import Model
 from worldsvc.settings import Settings
+from worldsvc.worker.models.loading import LoadedModel
 from worldsvc.worker.models.sizing import PlannedModel
 from worldsvc.worker.parallel.splittable import can_split
 
@@ -33,6 +35,8 @@ def check_device(settings: Settings, names: Sequence[str], device: torch.device,
         raise refusal("--fp8", ", ".join(names), _FP8_NEEDS)
     if settings.cuda_graphs and device.type != "cuda":
         raise refusal("--cuda-graphs", ", ".join(names), f"the device is {device}")
+    if settings.decode_on and device.type != "cuda":
+        raise refusal("--decode-on", ", ".join(names), f"the device is {device}, which cannot do two things at once")
 
 
 def check_outlines(settings: Settings, names: Sequence[str], models: Sequence[PlannedModel]) -> None:
@@ -56,11 +60,20 @@ def check_loaded(settings: Settings, networks: Mapping[str, nn.Module], device: 
         for name, network in networks.items()
     }
     _refuse_unsupported(obstacles)
-    for name, causes in obstacles.items():
-        for flag, cause in causes.items():
-            log.warning("%s does not apply to %s: %s", flag, name, cause)
+    _warn_of(obstacles)
     if settings.asks_for_offload and settings.offload_to == "host" and device.type == "cpu":
         log.warning("--offload saves no memory on a CPU without --offload-to disk")
+
+
+def check_deferring(settings: Settings, models: Mapping[str, LoadedModel]) -> list[LoadedModel]:
+    """Returns the models that `--decode-on` applies to."""
+    if settings.decode_on is None:
+        return []
+    defers = {name: type(each.model).decode_deferred is not Model.decode_deferred for name, each in models.items()}
+    obstacles = {name: {} if defers[name] else {"--decode-on": "it does not defer its frames"} for name in models}
+    _refuse_unsupported(obstacles)
+    _warn_of(obstacles)
+    return [each for name, each in models.items() if defers[name]]
 
 
 @contextmanager
@@ -82,6 +95,12 @@ def _refuse_unsupported(obstacles: Mapping[str, Obstacles]) -> None:
         if all(flag in causes for causes in obstacles.values()):
             reasons = "; nor with ".join(f"{name}: {causes[flag]}" for name, causes in obstacles.items())
             raise StartupError(f"{flag} cannot be used with {reasons}")
+
+
+def _warn_of(obstacles: Mapping[str, Obstacles]) -> None:
+    for name, causes in obstacles.items():
+        for flag, cause in causes.items():
+            log.warning("%s does not apply to %s: %s", flag, name, cause)
 
 
 def _structural_obstacles(networks: nn.Module, settings: Settings) -> Obstacles:

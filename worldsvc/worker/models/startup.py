@@ -19,6 +19,7 @@ from worldsvc.sdk.adapter import Adapter
 from worldsvc.settings import Settings
 from worldsvc.state import device_bytes
 from worldsvc.worker import devices
+from worldsvc.worker.decoding.second_device import SecondDevice
 from worldsvc.worker.models import fitting, flags
 from worldsvc.worker.models.budgets import default_budgets, given_budgets
 from worldsvc.worker.models.loading import LoadedModel, load_models
@@ -40,6 +41,7 @@ class ReadyModels:
     planned_working: dict[str, int]  # By model.
     needs: dict[str, Needs]  # By model, from the warm-up.
     unbudgeted_bytes: int  # By how much a given budget for the device is below the default.
+    second_device: SecondDevice | None  # For `--decode-on`.
 
 
 def start_models(
@@ -61,6 +63,7 @@ def start_models(
     sizing = _plan(adapters, device, dtype, settings, sharing).resolve_offload(given.get(str(device)))
     needs_session = serves and str(device) not in given
     flags.check_device(settings, names, device, sizing.has_fp8)
+    second_device = _find_second_device(settings, device)
     flags.check_outlines(settings, names, sizing.models)
     fitting.check_plans(sizing, device, needs_session, sharing)
 
@@ -70,7 +73,11 @@ def start_models(
         loaded = list(load_models(adapters, device, dtype, workspace, sizing.settings, offload, split))
     models = dict(zip(names, loaded, strict=True))
     flags.check_loaded(settings, {name: each.model.networks for name, each in models.items()}, device)
+    deferring = flags.check_deferring(settings, models)
     progress.say_preface()
+    if second_device is not None:
+        for each in deferring:
+            second_device.add(each)
     if sizing.is_gpu:  # A plan can be more exact now that the files are downloaded.
         sizing = replace(sizing, models=[PlannedModel.from_adapter(each.adapter, dtype) for each in sizing.models])
     needs = warm_up_all(loaded, sizing, offload, device) if serves else {}
@@ -93,7 +100,15 @@ def start_models(
         planned_working={name: each.plan.working for name, each in zip(names, sizing.models, strict=True)},
         needs=needs,
         unbudgeted_bytes=max(defaults[str(device)] - budgets[str(device)], 0),
+        second_device=second_device,
     )
+
+
+def _find_second_device(settings: Settings, device: torch.device) -> SecondDevice | None:
+    if settings.decode_on in (None, "stream"):
+        return None
+    second = devices.choose_device(str(settings.decode_on), "--decode-on")
+    return None if second == device else SecondDevice(second, settings.compiles_on(second.type))
 
 
 def _plan(

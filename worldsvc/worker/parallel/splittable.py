@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.transformer.model import WanTransformer
 from worldsvc.diffusion.vae import WanVae
+from worldsvc.diffusion.vae.taehv import Taehv
 from worldsvc.diffusion.weights.movable import is_encoder
 from worldsvc.protocol.errors import StartupError
 
@@ -50,12 +51,12 @@ def sharded_layers(block: Block) -> dict[str, nn.Linear]:
 
 
 def leader_only_parameters(network: nn.Module) -> set[Tensor]:
-    """Those of the encoders, the VAE, and the layers that project contexts."""
+    """Those of the encoders, the VAE and TAEHV, and the layers that project contexts."""
     parameters: set[Tensor] = set()
     for module in network.modules():
         if isinstance(module, Block):
             parameters.update(each for name, each in module.named_parameters() if name.startswith(_CONTEXT_LAYERS))
-        elif isinstance(module, WanVae) or is_encoder(module):
+        elif isinstance(module, WanVae | Taehv) or is_encoder(module):
             parameters.update(module.parameters())
     return parameters
 

@@ -1,6 +1,7 @@
 """Applying a change to a session's state. This is where the model is called, for new changes and replayed ones."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from worldsvc.ipc.channel import check_sendable
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.protocol.errors import Code, ServiceError, brief, one_line
-from worldsvc.sdk.adapter import OnFrames, Step
+from worldsvc.sdk.adapter import Step
 from worldsvc.slices import Slices
 from worldsvc.state import SessionState, SessionStateManager, trees
 from worldsvc.state.session import MARKS
@@ -17,6 +18,7 @@ from worldsvc.storage.records import Change, freeze, thaw
 from worldsvc.timing import Timing
 from worldsvc.worker.sessions.action_plans import with_promised_rows
 from worldsvc.worker.sessions.records import WorkerSession
+from worldsvc.worker.sessions.steps import PendingStep
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +37,14 @@ class ChangeRunner:
         change: Change,
         timing: Timing,
         steps_to_follow: int = 0,
-        on_frames: OnFrames | None = None,
+        pending: PendingStep | None = None,
     ) -> Slices[dict[str, Any] | None]:
         """Returns a step's outputs, unless others follow. What a new step samples is put into `change`."""
         state = session.state
         marks = state.get(MARKS, {})
         match change.op:
             case "step":
-                return (yield from self._step(session, change, timing, steps_to_follow, on_frames))
+                return (yield from self._step(session, change, timing, steps_to_follow, pending))
             case "open":
                 state.clear()
                 step = Step(session.key, self._manager, change.metadata.mode, timing)
@@ -56,14 +58,26 @@ class ChangeRunner:
                 state.replace(marks[change.mark] | {MARKS: marks})
         return None
 
+    def decode_deferred(self, session: WorkerSession, timing: Timing) -> Slices[dict[str, Any]]:
+        """The last step's outputs, with the frames that it deferred."""
+        outputs = dict(session.last_outputs or {})
+        if outputs.pop("deferred_frames", None) is None:  # While it waited for room, it was moved out and replayed.
+            return outputs
+        timing.enter("decode")
+        step = Step(session.key, self._manager, session.metadata.mode, timing)
+        video = yield from session.loaded.model.decode_deferred(step)
+        timing.enter("transfer")
+        return outputs | {"frames": as_payload(prepare_for_transport(video, self._reduce_on_device))}
+
     def _step(
-        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int, on_frames: OnFrames | None
+        self, session: WorkerSession, change: Change, timing: Timing, steps_to_follow: int, pending: PendingStep | None
     ) -> Slices[dict[str, Any] | None]:
         replaying = change.sampled is not None
         sampled = thaw(change.sampled, self._device) if replaying else {}
         mode = change.metadata.mode
-        step = Step(session.key, self._manager, mode, timing, sampled, replaying, steps_to_follow, on_frames)
-        outputs = dict((yield from session.loaded.model.step(step, change.inputs)))
+        step = Step(session.key, self._manager, mode, timing, sampled, replaying, steps_to_follow)
+        run = session.loaded.model.step if pending is None else partial(pending.run, session)
+        outputs = dict((yield from run(step, change.inputs)))
         if steps_to_follow:
             return None
         if session.loaded.description.modes[mode].policy.promises != "ignored":

@@ -1,10 +1,8 @@
 """Making a change so that it happens wholly or not at all: reserve, run, journal, commit."""
 
-from typing import Any
-
-from worldsvc.metadata import SessionMetadata
-from worldsvc.sdk.adapter import Model, OnFrames, Step
-from worldsvc.slices import Slices, Turn
+from worldsvc.media.payload import count_frames
+from worldsvc.sdk.adapter import Model, Step
+from worldsvc.slices import Slices, T, Turn
 from worldsvc.state import SessionStateManager, device_bytes
 from worldsvc.state.accounting import covered
 from worldsvc.state.ledger import Holding
@@ -17,6 +15,7 @@ from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.restoring import Restorer
 from worldsvc.worker.sessions.room import Room
 from worldsvc.worker.sessions.snapshots import Snapshots
+from worldsvc.worker.sessions.steps import PendingStep
 from worldsvc.worker.sessions.tiers import Tiers
 
 
@@ -44,7 +43,7 @@ class Committer:
         self._persists = persists
 
     def commit(
-        self, session: WorkerSession, change: Change, timing: Timing, on_frames: OnFrames | None = None
+        self, session: WorkerSession, change: Change, timing: Timing, pending: PendingStep | None = None
     ) -> Slices[None]:
         model = session.loaded.model
         mode = change.metadata.mode
@@ -60,11 +59,12 @@ class Committer:
 
         with session.state.transaction():
             with timing.replayed():
-                outputs = yield from self._runner.apply(session, change, timing, on_frames=on_frames)
+                outputs = yield from self._runner.apply(session, change, timing, pending=pending)
             timing.enter("persist")
             check_outputs(outputs or {})
             check_state(session.state)
-            change.metadata = _counting_frames(change.metadata, session.metadata.frames, outputs or {})
+            frames = session.metadata.frames + count_frames(outputs or {})
+            change.metadata = change.metadata.model_copy(update={"frames": frames})
             holding = yield from self._room.admit(session.key)
             if self._persists:
                 yield from self._journal(session, change)
@@ -85,16 +85,28 @@ class Committer:
         Either may fail. Then the next step does the pass, and the journal still has the change.
         """
         if session.needs_finalize:
-            yield from self._reserve(session, session.peak_bytes, timing, keeps_marks=True)
-            with session.state.transaction():
-                with timing.replayed():
-                    yield from session.loaded.model.finalize(Step(session.key, self._manager, session.metadata.mode))
-                check_state(session.state)
-                holding = yield from self._room.admit(session.key)
-            self._note_dropped_bytes(session, holding)
-            self._room.hand_over(session.key, holding)
+            finalizing = session.loaded.model.finalize(Step(session.key, self._manager, session.metadata.mode))
+            yield from self._complete(session, finalizing, timing)
         session.replay_seconds += timing.replayed_seconds()
         self._snapshots.start_if_due(session, max(session.peak_bytes, self._manager.held_in_all(session.key)))
+
+    def decode_deferred(self, session: WorkerSession, timing: Timing) -> Slices[None]:
+        """Afterwards the session's last outputs have their frames."""
+        if "deferred_frames" in (session.last_outputs or {}):
+            decoding = self._runner.decode_deferred(session, timing)
+            session.last_outputs = yield from self._complete(session, decoding, timing)
+
+    def _complete(self, session: WorkerSession, work: Slices[T], timing: Timing) -> Slices[T]:
+        """Do work that the last change has left. It needs no journal, because a replay comes to the same."""
+        yield from self._reserve(session, session.peak_bytes, timing, keeps_marks=True)
+        with session.state.transaction():
+            with timing.replayed():
+                result = yield from work
+            check_state(session.state)
+            holding = yield from self._room.admit(session.key)
+        self._note_dropped_bytes(session, holding)
+        self._room.hand_over(session.key, holding)
+        return result
 
     def _reserve(self, session: WorkerSession, peak_bytes: int, timing: Timing, keeps_marks: bool) -> Slices[None]:
         """Afterwards the task has its turn."""
@@ -125,11 +137,6 @@ class Committer:
             session.replay_seconds = 0
         else:
             self._files.store.append(change)
-
-
-def _counting_frames(metadata: SessionMetadata, earlier: int, outputs: dict[str, Any]) -> SessionMetadata:
-    new = len(outputs["frames"]["data"]) if "frames" in outputs else 0
-    return metadata.model_copy(update={"frames": earlier + new})
 
 
 def _has_finalize(model: Model) -> bool:

@@ -1,5 +1,6 @@
 """A session's state, taken apart so that it can be moved or stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -29,3 +30,11 @@ class FlatState:
     def of(cls, items: dict[str, Any], device: torch.device) -> Self:
         tree, tensors = trees.flatten(items)
         return cls(tree, tensors, [Home(each.device == device, copies.team_of(each)) for each in tensors])
+
+    def reduced(self, reduce: Callable[[dict[str, Any]], dict[str, Any]]) -> "FlatState":
+        """With the items that `reduce` returns. It stays whole if those have a new tensor, whose home is unknown."""
+        homes = {id(tensor): home for tensor, home in zip(self.tensors, self.homes, strict=True)}
+        tree, tensors = trees.flatten(reduce(trees.unflatten(self.tree, self.tensors)))
+        if any(id(tensor) not in homes for tensor in tensors):
+            return self
+        return FlatState(tree, tensors, [homes[id(tensor)] for tensor in tensors])

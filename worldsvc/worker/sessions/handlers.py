@@ -124,6 +124,7 @@ class SessionHandlers:
             session.use()
             yield from self._undo_unanswered_change(session, request.session)
             yield from self._restorer.restore(session, timing)
+            yield from self._committer.decode_deferred(session, timing)
             return self._step_output(session, timing)
 
     def fork(self, request: requests.ForkSession, timing: Timing) -> Slices[Done]:
@@ -193,8 +194,7 @@ class SessionHandlers:
                     change.inputs = session.start_inputs
                 if step is not None:
                     change.inputs = step.begin(session)
-                on_frames = None if step is None else step.send_frames
-                yield from self._committer.commit(session, change, timing, on_frames)
+                yield from self._committer.commit(session, change, timing, step)
             if not isinstance(request, requests.ResetSession):  # It syncs its new file, and cannot be taken back.
                 yield from self._sync_if_strict(session.key)
             return session

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from worldsvc.protocol.errors import Code, ServiceError, brief
+from worldsvc.sdk.adapter import Model
 from worldsvc.slices import Slices, wait_for
 from worldsvc.state import copies, trees
 from worldsvc.state.flights import AbandonedError, Flight
+from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Blob, Snapshot
 from worldsvc.storage.sessions import Draft
 from worldsvc.worker.memory.failures import clear_frames
@@ -63,18 +65,18 @@ class Snapshots:
         self._spawn = spawn
         self._large_unawaited = 0  # How many are being written.
 
-    def write(self, session: WorkerSession, items: dict[str, Any] | None = None) -> Slices[None]:
-        """Of `items`, or else of the whole state. It raises `AbandonedError` if the session is closed meanwhile."""
+    def write(self, session: WorkerSession) -> Slices[None]:
+        """It raises `AbandonedError` if the session is closed meanwhile."""
         if time.monotonic() < session.retry_snapshot_at:
             raise ServiceError(Code.STORAGE, session.snapshot_problem)
-        yield from self._finish(self._begin(session, items), self._background.awaited)
+        yield from self._finish(self._begin(session), self._background.awaited)
 
-    def start(self, session: WorkerSession, items: dict[str, Any] | None = None) -> None:
+    def start(self, session: WorkerSession) -> None:
         """As `write`, but nothing waits for it. If it fails, the journal still has every change."""
         if not session.snapshot_ended.done() or session.is_moving or time.monotonic() < session.retry_snapshot_at:
             return
         try:
-            writing = self._begin(session, items)
+            writing = self._begin(session)
         except (ServiceError, trees.UnstorableError) as error:
             clear_frames(error)
             return
@@ -92,9 +94,8 @@ class Snapshots:
             return
         if self._large_unawaited and nbytes >= _LARGE_BYTES:  # In the queue it would keep old tensors alive.
             return
-        compact = model.durable_form(session.state.items())
-        if compact is not None or length >= _LONGEST_JOURNAL:
-            self.start(session, compact)
+        if model.durable_form(session.state.items()) is not None or length >= _LONGEST_JOURNAL:
+            self.start(session)
 
     def require_room_in_journal(self, session: WorkerSession) -> Slices[None]:
         """A session that outruns the disk waits for it. One that cannot be stored stops, and loses nothing."""
@@ -107,9 +108,9 @@ class Snapshots:
             problem = f"the journal is full at {most} changes, because {session.snapshot_problem}"
             raise ServiceError(Code.STORAGE, f"{problem}; the session is as it was, and goes on once there is room")
 
-    def _begin(self, session: WorkerSession, items: dict[str, Any] | None) -> _Writing:
+    def _begin(self, session: WorkerSession) -> _Writing:
         try:
-            flat = self._flatten(session, items)
+            flat = self._flatten(session)
             tensors = {self._names.name(tensor): tensor for tensor in flat.tensors}
             draft = self._store.begin(session.key, {name: copies.whole_nbytes(each) for name, each in tensors.items()})
         except (ServiceError, trees.UnstorableError) as error:  # Nothing was written, so it need not back off.
@@ -126,11 +127,12 @@ class Snapshots:
             is_large=sum(map(copies.whole_nbytes, unwritten.values())) >= _LARGE_BYTES,
         )
 
-    def _flatten(self, session: WorkerSession, items: dict[str, Any] | None) -> FlatState:
+    def _flatten(self, session: WorkerSession) -> FlatState:
+        keep_durable = partial(_durable_items, session.loaded.model)
         if session.tier == "host":
             parked: FlatState = session.state.get(PARKED)
-            return parked
-        return FlatState.of(session.state.items() if items is None else items, self._device)
+            return parked.reduced(keep_durable)
+        return FlatState.of(keep_durable(session.state.items()), self._device)
 
     def _finish(self, writing: _Writing, pool: ThreadPoolExecutor) -> Slices[None]:
         session = writing.session
@@ -186,3 +188,12 @@ class Snapshots:
         self._store.check(writing.draft)  # So none of them has been deleted.
         self._store.finish(writing.draft, writing.record.model_copy(update={"blobs": blobs}))
         self._store.tidy()
+
+
+def _durable_items(model: Model, items: dict[str, Any]) -> dict[str, Any]:
+    """The model's durable form of the present and of each mark, or the whole of one that has none."""
+    compact = model.durable_form(dict(items))
+    durable = items if compact is None else compact
+    if MARKS not in items:
+        return durable
+    return durable | {MARKS: {name: _durable_items(model, mark) for name, mark in items[MARKS].items()}}

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from worldsvc.ipc.messages import Interim
-from worldsvc.ipc.sessions import EarlyFrames, RunStep, StreamInput
+from worldsvc.ipc.sessions import DeferredFrames, EarlyFrames, RunStep, StreamInput
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
-from worldsvc.sdk.adapter import OnFrames
+from worldsvc.sdk.adapter import Step, Values
+from worldsvc.slices import Slices
+from worldsvc.worker.decoding.overlap import Overlap
 from worldsvc.worker.sessions.action_plans import plan_as_inputs
 from worldsvc.worker.sessions.records import WorkerSession
 
@@ -20,17 +23,16 @@ _PROMISE_OUTLASTS_DEADLINE_S = 2
 class PendingStep:
     """It chooses its inputs only when the device is ready for it, and may `tell` the server of its progress."""
 
-    def __init__(self, request: RunStep, tell: Callable[[Interim], None], reduces_on_device: bool) -> None:
+    def __init__(
+        self, request: RunStep, tell: Callable[[Interim], None], reduces_on_device: bool, overlap: Overlap | None = None
+    ) -> None:
+        self._overlap = overlap
         self._request = request
         self._tell = tell
         self._reduces_on_device = reduces_on_device
         self._newer: StreamInput | None = None
         self._inputs: dict[str, Any] | None = None
         self._sent_frames = 0
-
-    @property
-    def send_frames(self) -> OnFrames | None:
-        return self._send_frames if self._request.sends_early_frames else None
 
     def offer(self, newer: StreamInput) -> None:
         """Once it has begun, this has no effect."""
@@ -49,6 +51,21 @@ class PendingStep:
             self._inputs = self._choose_inputs(session)
         return self._inputs
 
+    def run(self, session: WorkerSession, step: Step, inputs: Values) -> Slices[Values]:
+        """The model's step, with all that a waiting client has asked for besides."""
+        request = self._request
+        model = session.loaded.model
+        on_frames = self._send_early_frames if request.sends_early_frames else None
+        stepping = model.step(replace(step, on_frames=on_frames, may_defer_frames=request.may_defer_frames), inputs)
+        if not request.sends_deferred_frames:
+            return stepping
+        assert session.last_outputs is not None and self._overlap is not None
+        if "frames" in session.last_outputs:  # The last step has been replayed since, and a replay defers nothing.
+            self._tell(DeferredFrames(session.last_outputs["frames"]))
+            return stepping
+        decoding = model.decode_deferred(Step(step.session_id, step.manager, step.mode))
+        return self._overlap.run(session.loaded.description.name, decoding, self._send_deferred_frames, stepping)
+
     def _choose_inputs(self, session: WorkerSession) -> dict[str, Any]:
         request = self._request
         if self._newer is not None:
@@ -59,7 +76,10 @@ class PendingStep:
             return request.inputs | plan_as_inputs(request.plan, mode, session.last_outputs)
         return request.inputs
 
-    def _send_frames(self, video: Tensor) -> None:
+    def _send_early_frames(self, video: Tensor) -> None:
         frames = as_payload(prepare_for_transport(Video(video), self._reduces_on_device))
         self._tell(EarlyFrames(self._sent_frames, frames))
         self._sent_frames += len(frames["data"])
+
+    def _send_deferred_frames(self, video: Video) -> None:
+        self._tell(DeferredFrames(as_payload(prepare_for_transport(video, self._reduces_on_device))))

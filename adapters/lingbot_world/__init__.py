@@ -1,0 +1,1 @@
+"""LingBot-World: a picture goes on as video, described by a prompt and steered by a moving camera."""
