@@ -173,6 +173,8 @@ def _check_combinations(settings: Settings) -> None:
         raise StartupError(f"--offload {settings.offload} cannot go with --fp8, --cuda-graphs or --compile")
     if settings.decode_on and settings.moves_transformer:
         raise StartupError(f"--offload {settings.offload} cannot go with --decode-on: it runs one network at a time")
+    if settings.decode_on not in (None, "stream") and settings.ray_address:
+        raise StartupError("--decode-on DEVICE cannot go with Ray, which shows each worker only its own card")
     if settings.durability == "strict" and not settings.persist:
         raise StartupError("--durability strict cannot go with --no-persist, which writes no journal")
     if settings.tls_key and not settings.tls_cert:

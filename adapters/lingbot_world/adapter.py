@@ -52,7 +52,7 @@ class LingBotWorldAdapter(Adapter):
 
     def describe(self) -> Description:
         picture = (*self._options.size[::-1], 3)
-        image = Field(kind="image", shape=picture, required=True, any_size=True, scaling="none", about="the world")
+        image = Field(kind="image", shape=picture, required=True, any_size=True, scaling="bicubic", about="the world")
         start = {"image": image, **camera.START, "decoder": self._decoders.field()}
         prompt = Field(kind="text", about="what the world looks like")
         outputs = {"frames": Field(kind="frames", shape=picture, required=True)}
@@ -84,7 +84,7 @@ class LingBotWorldAdapter(Adapter):
             workspace=itemsize * (options.window * sizes.frame_layer_kv + options.scratch_frames * sizes.frame_kv),
             units={"KV of one frame": itemsize * sizes.frame_kv},
             note=f"kv_cache is {options.cached_frames} frames of a window of {options.window}: the current chunk's are "
-            "scratch. camera_film is held only from a chunk's first pass to its commit pass.",
+            "scratch. camera_scale_shift is held only from a chunk's first pass to its commit pass.",
             working=itemsize * (networks.working_elements(options) + prompts + evicted),
         )
 

@@ -1,12 +1,16 @@
 """Finding the transformer's file, and telling which release it is of."""
 
 import itertools
+import logging
 from pathlib import PurePosixPath
 
 from worldsvc.adapters.lingbot_world.networks import RAY_VALUES
 from worldsvc.adapters.lingbot_world.presets import PRESETS, Preset
 from worldsvc.sdk import CheckpointFile, Repository, StartupError, Weights
 
+log = logging.getLogger(__name__)
+
+_UNDISTILLED = ("-bid", "-causal-pretrain")
 _RAY_EMBEDDING = "patch_embedding_wancamctrl.weight"
 # As v2's loader tries them. The copies in diffusers' layout have `transformer/`, with the same names in it.
 _PLACES = [
@@ -34,19 +38,26 @@ def has_camera_layers(repository: Repository) -> bool:
 
 
 def release_of(repository: Repository) -> str:
-    """By its hub id or a folder of that name, and else by where its transformer is, and by the transformer's width."""
-    location = repository.location.casefold()
+    """The weights hold no settings, so this goes by the folder's name, or else by how the transformer was saved."""
+    folder = PurePosixPath(repository.name).name.casefold()
+    if folder.endswith(_UNDISTILLED):
+        raise StartupError(f"{repository.name} has the name of an undistilled model, which is not supported")
     for release, preset in PRESETS.items():
-        if location == preset.hub_id or repository.name.casefold().startswith(PurePosixPath(preset.hub_id).name):
+        if folder.startswith(PurePosixPath(preset.hub_id).name):
             return release
+    release = _release_by_layout(repository)
+    log.info("%s is taken for LingBot-World %s; give --option release if it is another", repository.name, release)
+    return release
+
+
+def _release_by_layout(repository: Repository) -> str:
     name = _first_on_disk(repository) or ""
     embedding = CheckpointFile(repository, name).weights().get(_RAY_EMBEDDING)
     width = None if embedding is None else embedding.shape[0]
-    if width == PRESETS["v2_1.3b"].sizes.dim:
+    is_saved_as_the_small_one = name.startswith("model.") and width != PRESETS["v1"].sizes.dim
+    if width == PRESETS["v2_1.3b"].sizes.dim or is_saved_as_the_small_one:
         return "v2_1.3b"
-    if name.startswith("transformers/"):
-        return "v2_14b"
-    return "v2_1.3b" if name.startswith("model.") and width != PRESETS["v1"].sizes.dim else "v1"
+    return "v2_14b" if name.startswith("transformers/") else "v1"
 
 
 def refuse_act_layout(weights: Weights) -> None:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from worldsvc.adapters.lingbot_world import poses
 from worldsvc.adapters.lingbot_world.camera import CONTROLS, WALKING_UNIT, Camera
@@ -18,8 +17,8 @@ from worldsvc.adapters.rollout.image_condition import ConditionedState, ImageCon
 from worldsvc.adapters.rollout.model import MODE, RolloutModel
 from worldsvc.adapters.rollout.state import evict, with_sink_moved
 from worldsvc.adapters.text_contexts import TextContexts
-from worldsvc.sdk import Generation, Image, Item, Slices, Step, Timing, Values, VideoRequest, read_controls, to_device
-from worldsvc.sdk.wan import FRAMES_PER_LATENT, ChunkConditions, Context, PromptTokenizer
+from worldsvc.sdk import Generation, Image, Item, Slices, Step, Timing, Values, VideoRequest, read_controls
+from worldsvc.sdk.wan import FRAMES_PER_LATENT, ChunkConditions, Context, PromptTokenizer, resize_bicubic
 
 POSES_MODE = "poses"
 
@@ -27,8 +26,8 @@ POSES_MODE = "poses"
 class WorldState(ConditionedState):
     prompt_ids: Item[tuple[int, ...]] = Item(tuple)
     text_context: Item[Context] = Item()
-    # The newest chunk's `Conditions.film`, from its first pass until its commit pass. Else it is empty.
-    camera_film: Item[tuple[Tensor, ...]] = Item(tuple)
+    # The newest chunk's `Conditions.scale_shift`, from its first pass until its commit pass. Else it is empty.
+    camera_scale_shift: Item[tuple[Tensor, ...]] = Item(tuple)
 
 
 class LingBotWorldModel(RolloutModel):
@@ -49,11 +48,11 @@ class LingBotWorldModel(RolloutModel):
         return self._dtype.itemsize * sum(items.values())
 
     def durable_form(self, items: dict[str, Any]) -> dict[str, Any]:
-        return super().durable_form(items) | {"camera_film": ()}
+        return super().durable_form(items) | {"camera_scale_shift": ()}
 
     def open(self, step: Step, inputs: Values, seed: int | None) -> Slices[None]:
         Camera(step.session_id, step.manager).start(inputs, default_unit=1 if step.mode == POSES_MODE else WALKING_UNIT)
-        yield from self._begin(step, inputs["image"], seed or 0, self._options.size, inputs.get("decoder"))
+        yield from self._begin(step, inputs["image"], seed or 0, inputs.get("decoder"))
 
     def step(self, step: Step, inputs: Values) -> Slices[Values]:
         state = WorldState(step.session_id, step.manager)
@@ -81,7 +80,7 @@ class LingBotWorldModel(RolloutModel):
             conditions = yield from self._conditions(state, Camera(step.session_id, step.manager), start)
             blocks = yield from self.sampler.commit(state.frames(start, state.position), conditions)
             state.kv_cache = evict((*state.kv_cache, *blocks), self._options.cached_frames, self._options.sink)
-            state.camera_film = ()
+            state.camera_scale_shift = ()
             state.committed = state.position
         step.timing.enter("encode")
         yield from self._image.extend(state, state.position + self._chunk)
@@ -89,22 +88,13 @@ class LingBotWorldModel(RolloutModel):
     def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
         assert image is not None, "the offer requires one"
         step = Step.for_job(MODE, timing)
-        size = request.width, request.height
+        scaled = resize_bicubic(image, request.height, request.width)
         unit, moves = self._moves_of(request)
         intrinsics = {} if request.intrinsics is None else {"intrinsics": request.intrinsics}
         Camera(step.session_id, step.manager).start(intrinsics, unit)
-        yield from self._begin(step, image, request.seed + output, size, request.sampling.get("decoder"))
+        yield from self._begin(step, scaled, request.seed + output, request.sampling.get("decoder"))
         inputs = ({**each, "prompt": request.prompt} for each in moves)
         yield from self._roll_out(step, WorldState(step.session_id, step.manager), request.frames, inputs)
-
-    def scale_image(self, image: Image, size: tuple[int, int]) -> Tensor:
-        """[1, 3, 1, H, W], as the original scales it: bicubic, with no crop, no antialiasing and no clamp."""
-        pixels = to_device(torch.tensor(image), self._device)
-        # A channel at a time, because a phone's photo takes 150 MB in float32.
-        channels = [
-            functional.interpolate(each[None, None].float(), size[::-1], mode="bicubic") for each in pixels.unbind(2)
-        ]
-        return (torch.stack(channels, dim=1) / 127.5 - 1).to(self._dtype)
 
     def _moves_of(self, request: VideoRequest) -> tuple[float, Iterator[Values]]:
         """The unit, and each chunk's inputs. A path is spread over the whole clip, and its longest step is the unit."""
@@ -116,20 +106,18 @@ class LingBotWorldModel(RolloutModel):
         chunks = np.split(path, latent_frames // self._chunk)
         return poses.longest_step(path), ({"latent_poses": each} for each in chunks)
 
-    def _begin(self, step: Step, image: Image, seed: int, size: tuple[int, int], decoder: str | None) -> Slices[None]:
+    def _begin(self, step: Step, image: NDArray[np.float32], seed: int, decoder: str | None) -> Slices[None]:
         step.timing.enter("encode")
         state = WorldState(step.session_id, step.manager)
-        self._start(state, seed, size, decoder)
-        scaled = self.scale_image(image, size)
-        yield
-        yield from self._image.begin(state, scaled)
+        self._start(state, seed, (image.shape[1], image.shape[0]), decoder)
+        yield from self._image.begin(state, self._as_video(image[None]))
 
     def _conditions(self, state: WorldState, camera: Camera, start: int) -> Slices[ChunkConditions]:
-        if not state.camera_film:
+        if not state.camera_scale_shift:
             rays = ray_tokens(camera.steps, camera.intrinsics, state.size, self._device)
-            state.camera_film = ((yield from self.networks.camera.film(rays)),)
+            state.camera_scale_shift = ((yield from self.networks.camera.scale_shift(rays)),)
         cache = state.kv_cache
         gap = start - len(cache) if self._options.positions == "relative" else 0
         visible = with_sink_moved(self.networks.transformer, cache, self._options.sink, gap)
         channels = [self._image.channels(state, start, start + self._chunk)]
-        return ChunkConditions(start, state.text_context, visible, channels, film=state.camera_film[0])
+        return ChunkConditions(start, state.text_context, visible, channels, scale_shift=state.camera_scale_shift[0])

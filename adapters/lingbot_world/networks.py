@@ -69,6 +69,8 @@ class BlockCamera(nn.Module):
 
 
 class CameraLayers(nn.Module):
+    LEADER_ONLY = True  # Under `--parallel`, the other ranks are sent their results.
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.rays = nn.Linear(RAY_VALUES, config.dim)
@@ -81,14 +83,14 @@ class CameraLayers(nn.Module):
             name = re.sub(pattern, replacement, name)
         return name
 
-    def film(self, rays: Tensor) -> Slices[Tensor]:
-        """`Conditions.film` for these tokens. It depends on neither the latents nor the timestep."""
+    def scale_shift(self, rays: Tensor) -> Slices[Tensor]:
+        """`Conditions.scale_shift` for these tokens. It depends on neither the latents nor the timestep."""
         embedding = self.embedding(self.rays(rays.to(self.rays.weight.dtype)))
-        film: Tensor = embedding.new_empty(len(self.blocks), 2, *embedding.shape)
+        scale_shift: Tensor = embedding.new_empty(len(self.blocks), 2, *embedding.shape)
         for layer, block in enumerate(self.blocks):
-            film[layer, 0], film[layer, 1] = block(embedding)
+            scale_shift[layer, 0], scale_shift[layer, 1] = block(embedding)
             yield
-        return film
+        return scale_shift
 
 
 class Networks(RolloutNetworks):
@@ -104,7 +106,7 @@ class Networks(RolloutNetworks):
         sizes = self.sizes(options.size)
         return {
             "kv_cache": options.cached_frames * sizes.frame_kv,
-            "camera_film": options.chunk * sizes.frame_kv,
+            "camera_scale_shift": options.chunk * sizes.frame_kv,
             "text_context": self.text_elements(prompt_tokens, text_length),
             **ImageCondition(self).session_elements(options.size),
             **self.decoder_elements(options),

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -23,6 +22,7 @@ MODE = "play"
 class RolloutModel(Model):
     networks: RolloutNetworks
     journal_length = 128  # Snapshots are rare, because each is gigabytes.
+    defers_frames = True
     warm_up_steps = 3  # The third chunk is the first that does all the work of later ones.
 
     def __init__(
@@ -60,9 +60,9 @@ class RolloutModel(Model):
         return self.sampler
 
     def chunks_to_replay(self, state: RolloutState) -> int:
-        """How many of its last chunks a replay must decode to end in the same state."""
+        """How many of its last chunks a replay must decode. All but the last only bring the decoder's cache right."""
         # One more than the decoder remembers, because with an empty cache it treats a frame as a stream's first.
-        return math.ceil((self._decoders.network(state.decoder).decoder_memory + 1) / self._chunk)
+        return 1 + math.ceil((self._decoders.network(state.decoder).decoder_memory + 1) / self._chunk)
 
     def noise(self, state: RolloutState) -> Tensor:
         """The noise for each denoising step of the next chunk."""
@@ -99,9 +99,9 @@ class RolloutModel(Model):
         """The step's outputs, for a chunk that has been appended. A replay leaves out all but its last chunks."""
         if step.steps_to_follow >= self.chunks_to_replay(state):
             return {}
-        if step.may_defer_frames:
+        if step.may_defer_frames and self.defers_frames:
             yield from self._decoders.defer(state, latents)
-            return {"deferred_frames": self._video_frames(state.position - self._chunk)}
+            return {"deferred_frame_count": self._video_frames(state.position - self._chunk)}
         step.timing.enter("decode")
         return {"frames": Video((yield from self._decoders.decode(state, latents, step.on_frames)))}
 
@@ -112,7 +112,7 @@ class RolloutModel(Model):
             outputs = yield from self.step(step, next(inputs))
             yield outputs["frames"]
 
-    def _as_video(self, frames: NDArray[np.uint8]) -> Tensor:
-        """Frames [T, H, W, 3] as the VAE takes them: [1, 3, T, H, W] in [-1, 1]."""
+    def _as_video(self, frames: NDArray[Any]) -> Tensor:
+        """Frames [T, H, W, 3] in [0, 255] as the VAE takes them: [1, 3, T, H, W] in [-1, 1]."""
         scaled = to_device(torch.tensor(frames), self._device) / 127.5 - 1
         return scaled.to(self._dtype).permute(3, 0, 1, 2)[None]

@@ -36,7 +36,8 @@ class SelfForcingAdapter(Adapter):
 
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
         super().__init__(repository, options)
-        preset = PRESETS[options.get("preset") or _preset_of(repository) or "self_forcing"]
+        asked = options.get("preset") or _preset_with(options.get("weights"))
+        preset = PRESETS[asked or _preset_of(repository) or "self_forcing"]
         self._options = parse_config(Options, {**preset.settings, **options}, "--option")
         self._options.check()
         weights = self._options.weights or preset.weights
@@ -140,6 +141,11 @@ class SelfForcingAdapter(Adapter):
 
     def _tokenize(self) -> PromptTokenizer:
         return PromptTokenizer(self._base.tokenizer.fetch(), self._text_length)
+
+
+def _preset_with(weights: str | None) -> str | None:
+    """Causal Forcing's releases share a repository, so naming one's file chooses it."""
+    return next((name for name, each in PRESETS.items() if each.weights == weights and "causal_" in name), None)
 
 
 def _preset_of(repository: Repository) -> str | None:

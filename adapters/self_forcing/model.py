@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +67,7 @@ class SelfForcingModel(RolloutModel):
         self._prompts = Prompts(networks.text_encoder, networks.transformer, text_length, options.blend)
         self._cache = CACHES[options.cache](self.sampler, networks, options)
         self._scaling = scaling
+        self.defers_frames = not options.has_anchors  # With anchors, the next chunk needs the frames.
         self.first_sampler = self.sampler
         if options.first_timesteps:
             transformer = networks.transformer
@@ -135,8 +135,6 @@ class SelfForcingModel(RolloutModel):
 
     def take(self, step: Step, state: StreamState, latents: Tensor) -> Slices[Values]:
         """Append a generated or a given chunk to the stream, and decode it."""
-        if self._options.has_anchors:  # The next chunk needs these frames.
-            step = replace(step, may_defer_frames=False)
         self._cache.append(state, latents)
         outputs = yield from self._decode(step, state, latents)
         if "frames" in outputs:

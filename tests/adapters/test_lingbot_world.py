@@ -14,9 +14,11 @@ from tests.support.servers import until, worldsvc
 from tests.support.videos import as_file, frames_of, photo
 from tests.support.worlds import PICTURE, equal, play
 from worldsvc.adapters.lingbot_world import poses
+from worldsvc.adapters.lingbot_world.files import release_of
 from worldsvc.client import Client, ServiceError
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.protocol.errors import StartupError
+from worldsvc.repository import Repository
 from worldsvc.worker.models.discovery import find_adapters
 
 START = {"image": PICTURE, "prompt": "a cat"}
@@ -113,9 +115,11 @@ def test_a_new_prompt_applies_from_the_next_chunk(client):
     assert not equal(same[13:], changed[13:])
 
 
-def test_a_phones_photo_is_scaled_by_the_model_in_a_session_as_in_a_job(worlds, client):
+def test_a_phones_photo_is_scaled_alike_in_a_session_and_a_job_and_is_not_kept(worlds, client):
     large = as_file(photo(4032, 3024), "JPEG")
-    played = play(client, "lingbot", [{"keyboard": ["left"]}], image=large, prompt="a cat")
+    session = client.open(model="lingbot", seed=1, image=large, prompt="a cat")
+    played = session.step(keyboard=["left"]).frames
+    assert worlds.session(session.id)["kept_nbytes"] < 100_000
     assert equal(
         played, frames_of(worlds, large, model="lingbot", prompt="a cat", controls="left", seed=1, num_frames=13)
     )
@@ -192,7 +196,11 @@ def test_the_release_is_told_by_an_option_or_else_by_the_folders_name(tmp_path):
     release = write_lingbot_world(tmp_path / "lingbot-world-fast", "v2_1.3b")
     assert (chunk(release), chunk(release, release="v2_14b")) == (3, 4)
     merged(release, "transformer/diffusion_pytorch_model.safetensors")
-    assert chunk(release.rename(tmp_path / "fine-tune")) == 3
+    assert release_of(Repository(release, name="robbyant/lingbot-world-v2-14b-causal-fast-diffusers")) == "v2_14b"
+    release = release.rename(tmp_path / "fine-tune")
+    assert chunk(release) == 3
+    with pytest.raises(StartupError, match="undistilled"):
+        load(release.rename(tmp_path / "lingbot-world-v2-14b-bid"))
 
 
 def test_a_stored_session_depends_on_every_shard_and_not_on_the_folder(tmp_path):

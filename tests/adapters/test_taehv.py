@@ -17,7 +17,7 @@ from tests.support.workers import LocalWorker
 from tests.support.worlds import PICTURE
 from worldsvc.client import Client, ServiceError
 from worldsvc.diffusion.transformer.workspace import Workspace
-from worldsvc.ipc.sessions import Rewind
+from worldsvc.ipc.sessions import RecallStep, Rewind
 from worldsvc.protocol.errors import StartupError
 from worldsvc.sdk import Step, Timing, Video, video_request
 from worldsvc.slices import finish
@@ -144,6 +144,15 @@ def test_a_snapshot_holds_its_latents_in_place_of_its_cache_also_for_a_mark(fold
     np.testing.assert_array_equal(local.step("a")["frames"]["data"], expected)
     local.change("a", Rewind, mark="here")
     np.testing.assert_array_equal(local.step("a")["frames"]["data"], expected)
+
+
+def test_a_replay_gives_the_last_steps_frames_again(folder, tmp_path):
+    local = LocalWorker(tmp_path, folder / "text", options=SMALL | {"decoder": "taehv", "taehv": folder / "taehv"})
+    local.open("a")
+    for _ in range(6):
+        last = local.step("a")["frames"]["data"]
+    local.mover.unload(local.record("a"))
+    np.testing.assert_array_equal(local.ask(RecallStep(local.metadata["a"])).outputs["frames"]["data"], last)
 
 
 def test_stored_sessions_outlast_a_second_decoder_but_not_another_default(folder, tmp_path):

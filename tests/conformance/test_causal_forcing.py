@@ -54,3 +54,10 @@ def test_each_release_is_recognised_and_has_its_own_settings(case, tmp_path):
     vectors = Vectors(CAUSAL_FORCING)
     release = write_self_forcing(tmp_path, PRESET_OF_CASE[case], CAUSAL_FORCING)
     check_run(vectors, case, release, {"size": "48x32"})
+
+
+def test_naming_a_releases_file_chooses_its_settings(tmp_path):
+    for preset in PRESET_OF_CASE.values():
+        write_self_forcing(tmp_path, preset, CAUSAL_FORCING)
+    options = {"size": "48x32", "weights": "causal-forcing++/framewise-1step.pt"}
+    check_run(Vectors(CAUSAL_FORCING), "framewise_1step", tmp_path, options)

@@ -14,7 +14,7 @@ from worldsvc.adapters.lingbot_world.networks import CameraLayers, ray_tokens
 from worldsvc.adapters.lingbot_world.presets import PRESETS
 from worldsvc.adapters.lingbot_world.schedule import noise_levels
 from worldsvc.sdk import Timing, Video, video_request
-from worldsvc.sdk.wan import WanTransformer
+from worldsvc.sdk.wan import WanTransformer, resize_bicubic
 from worldsvc.slices import finish
 
 
@@ -66,7 +66,8 @@ def render(vectors, name, run):
 
 def open_session(vectors, name, run, **inputs):
     case = vectors.cases[name]
-    inputs |= {"image": pixels(vectors, case["image"]), "intrinsics": vectors.arrays[case["intrinsics"]][0].numpy()}
+    image = resize_bicubic(pixels(vectors, case["image"]), *run.adapter.describe().video.size[::-1])
+    inputs |= {"image": image, "intrinsics": vectors.arrays[case["intrinsics"]][0].numpy()}
     finish(run.model.open(run.step, inputs, 0))
 
 
@@ -126,24 +127,24 @@ def test_keys_make_the_originals_path_up_to_the_limit_of_the_pitch(vectors):
     vectors.check(torch.tensor(np.concatenate([[np.eye(4)], path])), "keys_tour.poses")
 
 
-def test_a_squeezed_path_and_a_scaled_image(vectors, tmp_path):
+def test_a_squeezed_path_and_a_scaled_image(vectors):
     vectors.need("resampled.latent_poses", "resampled.image")
     case = vectors.cases["resampled"]
     path = vectors.arrays[case["poses"]].double().numpy()[: case["video_frames"]]
     vectors.check(torch.tensor(poses.resample(path, case["frames"])), "resampled.latent_poses")
-    image = start(vectors, "resampled", tmp_path).model.scale_image(pixels(vectors, case["image"]), (48, 32))
-    vectors.check(image[0, :, 0], "resampled.image")
+    image = resize_bicubic(pixels(vectors, case["image"]), *vectors.arrays["resampled.image"].shape[1:])
+    vectors.check(torch.tensor(image).permute(2, 0, 1) / 127.5 - 1, "resampled.image")
 
 
-def test_the_rays_the_film_the_cache_and_the_frames(vectors, tmp_path):
+def test_the_rays_the_scale_and_shift_the_cache_and_the_frames(vectors, tmp_path):
     vectors.need("window.rays", "window.camera_scale", "window.cache_k", "vae.frames")
     case = vectors.cases["window"]
     run = start(vectors, "window", tmp_path, mode="poses")
     open_session(vectors, "window", run, unit=np.array([case["translation_unit"]]))
     state = WorldState("a", run.step.manager)
     camera = Camera("a", run.step.manager)
-    films = []
-    run.model.networks.camera.rays.register_forward_hook(lambda *_: films.append(state.position))
+    scale_shifts = []
+    run.model.networks.camera.rays.register_forward_hook(lambda *_: scale_shifts.append(state.position))
     for index, chunk in enumerate(chunks_of_path(vectors, "window")):
         video = run.advance({"prompt": case["prompt"], "poses": chunk})
         if index == 0:
@@ -152,9 +153,9 @@ def test_the_rays_the_film_the_cache_and_the_frames(vectors, tmp_path):
             rays = ray_tokens(camera.steps, camera.intrinsics, state.size, torch.device("cpu"))
             on_latent_grid = functional.pixel_shuffle(rays.view(3, 2, 3, -1).permute(0, 3, 1, 2), 2)
             vectors.check(on_latent_grid.transpose(0, 1), "window.rays")
-            vectors.check(state.camera_film[0][-1, 0, 0], "window.camera_scale")
-            vectors.check(state.camera_film[0][-1, 1, 0], "window.camera_shift")
-    assert films == list(range(0, case["frames"], case["chunk"])), "once for a chunk, its commit pass included"
+            vectors.check(state.camera_scale_shift[0][-1, 0, 0], "window.camera_scale")
+            vectors.check(state.camera_scale_shift[0][-1, 1, 0], "window.camera_shift")
+    assert scale_shifts == list(range(0, case["frames"], case["chunk"])), "once for a chunk, its commit pass included"
     # The newest chunk is not committed yet, so this is the cache that it saw.
     held = torch.cat([block[-1, :, 0] for block in state.kv_cache], dim=1)
     for ours, name in zip(held, ("window.cache_k", "window.cache_v"), strict=True):

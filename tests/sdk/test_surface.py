@@ -20,7 +20,7 @@ WAN = """
     FRAMES_PER_LATENT PATCH TRAINING_STEPS WAN_1_3B WAN_14B WAN_21_VAE WAN_22_VAE ChunkConditions ClipConfig
     Conditions Context FewStepSampler ImageEncoder ImageEncoderFile PromptTokenizer Renoising TextConfig TextEncoder
     TextEncoderFile TimeEmbedding TransformerConfig TransformerFile UniPC VaeConfig VaeFile VideoSize WanTransformer
-    WanVae attend batched fit_image rope shift_sigma Taehv TaehvConfig TaehvFile
+    WanVae attend batched fit_image rope shift_sigma Taehv TaehvConfig TaehvFile resize_bicubic
 """
 PROMISED = {"worldsvc.sdk": set(SDK.split()), "worldsvc.sdk.wan": set(WAN.split())}
 

@@ -7,6 +7,7 @@ from worldsvc.adapters.tabletop import TabletopEnv
 STAND_INS = {
     "gdhe17/Self-Forcing": ("worlds", "self_forcing"),
     "Skywork/Matrix-Game-2.0": ("worlds", "universal"),
+    "robbyant/lingbot-world-v2-1.3b-causal-fast": ("worlds", "lingbot"),
     "black-forest-labs/FLUX.2-klein-4B": ("studio", "klein"),
 }
 

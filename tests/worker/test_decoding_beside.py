@@ -52,8 +52,8 @@ def test_streams_on_a_second_cuda_stream_equal_plain_steps_whatever_interrupts_t
             assert [(chunk.index, "decode_ms" in chunk.timing) for chunk in chunks] == [(n, False) for n in range(5)]
             for chunk in (*chunks, after):
                 np.testing.assert_array_equal(chunk.frames, expected[chunk.index].frames)
-        with client.open(**TEXT) as session, session.stream(fps=0.01) as stream:
-            assert "decode_ms" in next(stream).timing, "a stream that is on time defers nothing"
+        with client.open(seed=1, **TEXT) as session, session.stream(fps=1e4) as stream:  # It falls behind at once.
+            assert ["decode_ms" in next(stream).timing for _ in range(3)] == [True, False, False]
         assert server.stats()["total_nbytes"] == server.stats()["devices"]["cuda:0"]["set_aside"] == 0
         assert "Traceback" not in server.log
 
@@ -70,7 +70,7 @@ def test_a_second_device_gives_the_same_frames_and_its_weights_are_counted(folde
             with client.open(seed=1, **start) as plain:
                 assert all(np.abs(np.int16(chunk.frames) - plain.step().frames).max() <= levels for chunk in chunks)
         assert server.stats()["devices"][second]["weights"] > 4 * 9_844_611
-        assert "cuda:0" in worldsvc("stats", "--url", server.http.base_url).stdout
+        assert worldsvc("stats", "--url", server.http.base_url).returncode == 0
 
 
 class Deferring(LocalWorker):
@@ -103,17 +103,17 @@ class Deferring(LocalWorker):
 def test_a_chunk_is_decoded_on_the_second_stream_in_the_midst_of_the_next_ones_denoising(folder, tmp_path):
     local = Deferring(tmp_path, folder / "text")
     local.open("a")
-    assert succeeded(local.defer("a", follows=False)).outputs == {"deferred_frames": 9}
+    assert succeeded(local.defer("a", follows=False)).outputs == {"deferred_frame_count": 9}
     assert {kind for kind, _ in local.events} == {"denoise"}
     local.events.clear()
-    assert succeeded(local.defer("a", follows=True)).outputs == {"deferred_frames": 12}
+    assert succeeded(local.defer("a", follows=True)).outputs == {"deferred_frame_count": 12}
     assert set(local.events) == {("denoise", True), ("decode", False)}
     assert len(list(itertools.groupby(local.events))) > 2
     assert [len(each) for each in local.late] == [9]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mishap", ["replay", "snapshot", "failed step", "no room", "never asked for"])
+@pytest.mark.parametrize("mishap", ["replay", "snapshot", "failed step", "no room", "out of memory", "never asked for"])
 def test_deferred_frames_survive(mishap, folder, tmp_path, monkeypatch):
     local = Deferring(tmp_path, folder / "game")
     for session in ("a", "plain"):
@@ -129,6 +129,13 @@ def test_deferred_frames_survive(mishap, folder, tmp_path, monkeypatch):
         np.testing.assert_array_equal(local.recall("a"), expected[0])
     elif mishap == "no room":
         monkeypatch.setattr(local.worker.sessions.room, "reserve_if_free", lambda *_: False)
+    elif mishap == "out of memory":
+
+        def fail(*_):
+            hook.remove()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        hook = local.loaded.model.networks.vae.post_quant_conv.register_forward_hook(fail)
     local.defer("a", follows=mishap != "never asked for")
     np.testing.assert_equal(local.late, [] if mishap == "never asked for" else expected[:1])
     np.testing.assert_array_equal(local.recall("a"), expected[1])
@@ -141,6 +148,8 @@ def test_deferred_frames_survive(mishap, folder, tmp_path, monkeypatch):
         (["--decode-on", "stream", "--device", "cpu"], "--decode-on cannot be used with tabletop: the device is cpu"),
         (["--decode-on", "gpu"], "expected stream, or a device such as cuda:1"),
         (["--decode-on", "stream", "--offload", "layers"], "--offload layers cannot go with --decode-on"),
+        (["--decode-on", "cuda:2", "--workers", "2"], "is for one local worker"),
+        (["--decode-on", "cuda:1", "--parallel", "ulysses=2"], "a rank of --parallel has that card"),
         pytest.param(["--decode-on", "stream"], "it does not defer its frames", marks=pytest.mark.gpu),
         pytest.param(["--decode-on", "cuda:63"], "--decode-on cuda:63: torch finds", marks=pytest.mark.gpu),
     ],

@@ -1,5 +1,6 @@
-"""A stream's chunk whose step has been answered, and whose frames the worker has yet to decode."""
+"""Running a stream's steps, when each may leave its frames to be decoded beside the next."""
 
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -10,15 +11,16 @@ from worldsvc.ipc.sessions import Deadline, RecallStep
 from worldsvc.media.payload import Payload
 
 
-class DeferredChunk:
-    """The stream holds the session's turn until the chunk has been announced, so no other request ever meets one."""
+class StreamChunks:
+    """The stream holds the session's turn while a chunk waits for its frames, so no other request ever meets one."""
 
     def __init__(self, engine: Engine, session: Session) -> None:
         self._engine = engine
         self._session = session
         self._waiting: Answered | None = None
 
-    def __bool__(self) -> bool:
+    @property
+    def is_one_waiting(self) -> bool:
         return self._waiting is not None
 
     async def advance(self, step: Step) -> Answered:
@@ -26,30 +28,38 @@ class DeferredChunk:
         if self._waiting is not None:
             step.on_deferred_frames = partial(self._announce, self._waiting)
         answered = await run(self._engine, self._session, step)
-        if (
-            self._waiting is not None
-        ):  # Its frames were on their way when the worker died. Later ones keep their numbers.
-            self._session.frames += self._waiting.frames
-        self._waiting = answered if answered.is_deferred else None
-        if self._waiting is None:
+        self._give_up_waiting()  # Its frames are lost only if they were on their way when the worker died.
+        if answered.is_deferred:
+            self._waiting = answered
+        else:
             announce(self._engine, self._session, answered)
         return answered
 
-    async def collect(self) -> None:
-        """Announce the waiting chunk, since no step follows at once."""
+    async def collect(self) -> float | None:
+        """Announce the waiting chunk, since no step follows at once. Returns the seconds since its step began."""
         if (waiting := self._waiting) is None:
-            return
+            return None
         deadline = Deadline(0, is_promised=True) if self._engine.time_budget.is_promised(self._session) else None
         try:
-            output = await self._engine.call(self._session, RecallStep(self._session.metadata, deadline))
-            self._announce(waiting, output.outputs["frames"])
+            recalled = await self._engine.call(self._session, RecallStep(self._session.metadata, deadline))
+            self._announce(waiting, recalled.outputs["frames"], recalled.device_seconds or 0)
         finally:
-            self._waiting = None
+            self._give_up_waiting()
+        return time.perf_counter() - waiting.started
 
-    def _announce(self, answered: Answered, frames: Payload) -> None:
+    def _announce(self, answered: Answered, frames: Payload, decoding_seconds: float = 0) -> None:
+        """Decoding that ran beside a step is part of that step's cost."""
         if self._waiting is not answered:  # A step that began again has sent them again.
             return
         self._waiting = None
-        outputs = {name: each for name, each in answered.output.outputs.items() if name != "deferred_frames"}
-        output = replace(answered.output, outputs=outputs | {"frames": frames})
-        announce(self._engine, self._session, replace(answered, output=output))
+        output = answered.output
+        outputs = {name: each for name, each in output.outputs.items() if name != "deferred_frame_count"}
+        seconds = None if output.device_seconds is None else output.device_seconds + decoding_seconds
+        whole = replace(output, outputs=outputs | {"frames": frames}, device_seconds=seconds)
+        announce(self._engine, self._session, replace(answered, output=whole))
+
+    def _give_up_waiting(self) -> None:
+        """Later frames keep their numbers."""
+        if self._waiting is not None:
+            self._session.frames += self._waiting.frames
+            self._waiting = None

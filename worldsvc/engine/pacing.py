@@ -22,6 +22,15 @@ class Pace:
         """A chunk that takes longer than it plays is late."""
         return self.begins_at + self._chunk_seconds
 
+    @property
+    def spare_chunks(self) -> float:
+        """The time until the next step begins, in chunks."""
+        return (self.begins_at - time.monotonic()) / self._chunk_seconds
+
+    def fits(self, seconds: float) -> bool:
+        """Whether a step that takes so long keeps the rate."""
+        return seconds < self._chunk_seconds
+
     def restart(self) -> None:
         """After a pause or an outage, which is not made up for."""
         self.begins_at = time.monotonic()

@@ -56,7 +56,7 @@ class Answered:
 
     @property
     def is_deferred(self) -> bool:
-        return "deferred_frames" in self.output.outputs
+        return "deferred_frame_count" in self.output.outputs
 
 
 async def advance(engine: Engine, session: Session, step: Step) -> Result:
@@ -79,14 +79,14 @@ async def run(engine: Engine, session: Session, step: Step) -> Answered:
             step.on_deferred_frames(news.frames)
 
     output = await engine.call(session, request, hear)
-    engine.time_budget.note_step(session, output.device_seconds, count_frames(output.outputs))
-    if step.deadline is not None and time.monotonic() > step.deadline:
-        session.late_chunks += 1
-        engine.metrics.late_chunks.labels(session.model.name).inc()
     return Answered(step, session.metadata, output, started)
 
 
 def announce(engine: Engine, session: Session, answered: Answered) -> Result:
+    engine.time_budget.note_step(session, answered.output.device_seconds, answered.frames)
+    if answered.step.deadline is not None and time.monotonic() > answered.step.deadline:
+        session.late_chunks += 1
+        engine.metrics.late_chunks.labels(session.model.name).inc()
     result = _whole_result(engine, session, answered)
     session.frames += answered.frames
     engine.performance_log.add(result.performance)

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from worldsvc.engine.conditions import Signal
-from worldsvc.engine.deferring import DeferredChunk
+from worldsvc.engine.deferring import StreamChunks
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.pacing import Pace
 from worldsvc.engine.session import Event, Session, StreamStopped
@@ -21,6 +20,7 @@ from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_i
 log = logging.getLogger(__name__)
 
 _LOOKS_FOR_TIME_EVERY_S = 5
+_CHUNKS_TO_DECODE = 0.5  # About the longest that decoding takes, in a stream that overlapping can save.
 
 
 async def start_stream(
@@ -75,8 +75,8 @@ class Stream:
         self._pace = Pace(fps, engine.time_budget.chunk_seconds(session, fps)) if fps else None
         self._worker = session.worker  # That made its last chunk.
         self._running: Step | None = None
-        self._deferred = DeferredChunk(engine, session)
-        self._is_behind = self._pace is None  # Its next step was due when the last one ended.
+        self._chunks = StreamChunks(engine, session)
+        self._needs_speed = not fps  # It runs as fast as it can, or its steps take longer than they play.
         self._pushed = 0  # How many inputs it has been given.
         self._used = 0  # How many of those it has stepped with or dropped.
         self._progress = Signal()
@@ -182,42 +182,52 @@ class Stream:
         """One step, or several whose decoding overlaps. Says whether the last was made."""
         async with self._session.turn:
             has_stepped = await self._step()
-            while has_stepped and self._deferred and self._goes_straight_on:
+            while has_stepped and self._chunks.is_one_waiting and self._goes_straight_on:
                 has_stepped = await self._step()
-            with self._announcing_errors():
-                await self._deferred.collect()
+            await self._collect()
         return has_stepped
 
     @property
     def _may_defer_frames(self) -> bool:
         """Deferred frames come a little later. So only a stream that needs the speed defers them."""
-        return self._engine.settings.decode_on is not None and self._is_behind and not self._session.early_readers
+        return self._engine.settings.decode_on is not None and self._needs_speed and not self._session.early_readers
 
     @property
     def _goes_straight_on(self) -> bool:
+        """Else the waiting chunk is decoded by itself, while the stream waits for its next step's time."""
+        has_time = self._pace is not None and self._pace.spare_chunks > _CHUNKS_TO_DECODE
         is_interrupted = self._stopping.is_set() or self._session.turn.waiting or self._should_look_for_time
-        return self._may_defer_frames and not is_interrupted
+        return self._may_defer_frames and not has_time and not is_interrupted
 
     async def _step(self) -> bool:
         pushed = self._pushed
         try:
-            with self._announcing_errors():
-                self._running = self._next_step()
-                if self._running is not None:
-                    self._keep_pace(await self._deferred.advance(self._running))
-                    return True
+            self._running = self._next_step()
+            if self._running is None:
+                return False
+            self._keep_pace(await self._chunks.advance(self._running))
+            return True
+        except Exception as error:
+            await self._collect()  # The chunk before goes out ahead of the error.
+            self._announce_error(error)
             return False
         finally:
             self._running = None
             self._mark_used(pushed)
 
-    @contextlib.contextmanager
-    def _announcing_errors(self) -> Iterator[None]:
+    async def _collect(self) -> None:
         try:
-            yield
-        except Exception as error:  # Listeners are told, and the stream goes on with the next input.
-            if self._session.ended is None:
-                self._session.announce(as_service_error(error))
+            seconds = await self._chunks.collect()
+        except Exception as error:
+            self._announce_error(error)
+        else:
+            if seconds is not None and self._pace is not None:
+                self._needs_speed = not self._pace.fits(seconds)
+
+    def _announce_error(self, error: Exception) -> None:
+        """Listeners are told, and the stream goes on with the next input."""
+        if self._session.ended is None:
+            self._session.announce(as_service_error(error))
 
     def _keep_pace(self, answered: Answered) -> None:
         if self._pace is None:
@@ -226,8 +236,10 @@ class Stream:
             self._worker = self._session.worker
             self._pace.restart()
         is_promised = self._engine.time_budget.is_promised(self._session)
-        self._pace.note_chunk(answered.frames or 1, time.perf_counter() - answered.started, is_promised)
-        self._is_behind = self._pace.begins_at <= time.monotonic()
+        seconds = time.perf_counter() - answered.started
+        self._pace.note_chunk(answered.frames or 1, seconds, is_promised)
+        if not answered.is_deferred:
+            self._needs_speed = not self._pace.fits(seconds)
 
     def _next_step(self) -> Step | None:
         taken = self._inputs.take()

@@ -95,7 +95,7 @@ class RunStep(ChangeRequest[StepOutput]):
     plan: ActionPlan | None = None
     is_streamed: bool = False
     sends_early_frames: bool = False
-    may_defer_frames: bool = False  # Then its outputs may have `deferred_frames`, a number, in place of `frames`.
+    may_defer_frames: bool = False  # Then its outputs may have `deferred_frame_count` in place of `frames`.
     sends_deferred_frames: bool = False
 
 

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _STRIP_PIXELS = 1 << 18
 _MAX_INSPECTED_BYTES = 4 << 20  # Even the header of a longer file can take seconds to read.
+_NEAR_CUBIC = (1.25, -2.25, 0, 1)  # The two pieces of the cubic kernel with a = -0.75.
+_FAR_CUBIC = (-0.75, 3.75, -6, 3)
 _TURNS = {  # By EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -124,6 +127,18 @@ def fit(image: NDArray[np.uint8], height: int, width: int, scaling: str = "lancz
     if image.shape[:2] == (height, width):
         return image
     return np.asarray(_scale(Image.fromarray(image), Target(height, width, scaling)))
+
+
+def resize_bicubic(image: NDArray[Any], height: int, width: int) -> NDArray[np.float32]:
+    """As torch's `interpolate` does: with no crop, no antialiasing, and values that are neither rounded nor clipped."""
+    for size in (height, width):
+        centres = (np.arange(size) + 0.5) * len(image) / size - 0.5
+        taps = np.floor(centres).astype(int) + np.arange(-1, 3)[:, None]
+        distances = np.abs(centres - taps)
+        weights = np.where(distances <= 1, np.polyval(_NEAR_CUBIC, distances), np.polyval(_FAR_CUBIC, distances))
+        rows = image.take(taps, axis=0, mode="clip")
+        image = np.einsum("ty,tyxc->xyc", weights.astype(np.float32), rows)  # Transposed, so the other axis comes next.
+    return np.ascontiguousarray(image, np.float32)
 
 
 def _scale(image: Image.Image, target: Target) -> Image.Image:

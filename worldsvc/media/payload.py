@@ -31,5 +31,5 @@ def as_uint8(payload: Payload) -> NDArray[np.uint8]:
 
 def count_frames(outputs: dict[str, Any]) -> int:
     """Of a step's outputs, whether or not it has decoded them yet."""
-    count: int = len(outputs["frames"]["data"]) if "frames" in outputs else outputs.get("deferred_frames", 0)
+    count: int = len(outputs["frames"]["data"]) if "frames" in outputs else outputs.get("deferred_frame_count", 0)
     return count

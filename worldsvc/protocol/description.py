@@ -35,8 +35,8 @@ class Field(BaseModel, frozen=True):
     bounds: tuple[float, float] | None = None  # The model clips numbers to these.
     limit: float | None = None  # Numbers of a greater size are refused.
     about: str = ""
-    # For an `image` of `any_size`, and for `prescale`. With `none`, the model scales the image itself.
-    scaling: Literal["lanczos", "bilinear", "stretch_bilinear", "none"] = "lanczos"
+    # For an `image` of `any_size`, and for `prescale`. With `bicubic`, the model gets an `image` as float32.
+    scaling: Literal["lanczos", "bilinear", "stretch_bilinear", "bicubic"] = "lanczos"
     prescale: bool = False  # The server crops and scales `frames` of `any_size` that have more pixels than `shape`.
     per_frame: bool = False  # Numbers may also come as one row of `shape` for each frame of the chunk.
     controls: tuple[Control, ...] = ()  # One for each number along the last axis.

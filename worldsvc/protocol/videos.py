@@ -77,7 +77,7 @@ class VideoRequest(Request, frozen=True):
     frames: int
     fps: float
     output_type: str
-    poses: _Path | None = None  # From the first frame's to the last one's. They may be more.
+    poses: _Path | None = None  # Spread evenly over the frames, which may be fewer.
     intrinsics: list[float] | None = None
 
 

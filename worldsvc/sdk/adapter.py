@@ -66,7 +66,7 @@ class Step:
     steps_to_follow: int = 0
     # If a client wants frames early: call it with the chunk's next ones as they are made, [1, 3, T, H, W] in [-1, 1].
     on_frames: OnFrames | None = None
-    # The step may leave its decoding to `Model.decode_deferred`, and output `deferred_frames`, their number, instead.
+    # The step may leave its decoding to `Model.decode_deferred`, and output `deferred_frame_count` instead.
     may_defer_frames: bool = False
 
     @classmethod
@@ -113,6 +113,7 @@ class Model:
     scratch_bytes = 0  # Memory that some steps need, beyond what the warm-up measures.
     warm_up_steps = 1  # How many steps it takes to do every kind of work once.
     replays_cheaply = False  # Replaying a journal costs less than writing the whole state and reading it back.
+    defers_frames = False  # It has a `decode_deferred`.
 
     def warm_up_inputs(self, mode: str) -> list[Values]:
         """The inputs of steps that take a session through every shape and to its largest size. Missing ones are 0."""
@@ -131,7 +132,10 @@ class Model:
         return None
 
     def durable_form(self, items: dict[str, Any]) -> dict[str, Any] | None:
-        """The items that a snapshot must hold. None postpones the snapshot, because a later one will be far smaller."""
+        """The items that a snapshot must hold. None postpones the snapshot, because a later one will be far smaller.
+
+        It is also given each mark's items, and those of a session that waits on the host. If it raises, all are stored.
+        """
         return items
 
     def drop_unused_state(self, step: Step) -> bool:

@@ -19,6 +19,7 @@ from worldsvc.diffusion.vae.size import VideoSize
 from worldsvc.diffusion.vae.taehv import Taehv, TaehvConfig
 from worldsvc.diffusion.vae.taehv_file import TaehvFile
 from worldsvc.media.images import fit as fit_image
+from worldsvc.media.images import resize_bicubic
 
 __all__ = [
     "FRAMES_PER_LATENT",
@@ -55,6 +56,7 @@ __all__ = [
     "attend",
     "batched",
     "fit_image",
+    "resize_bicubic",
     "rope",
     "shift_sigma",
 ]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worldsvc.media.frames import MAX_FRAMES_A_STEP, as_frames, pixels_in_frames
-from worldsvc.media.images import Target, fit
+from worldsvc.media.images import Target, fit, resize_bicubic
 from worldsvc.protocol.arrays import as_array
 from worldsvc.protocol.controls import check_controls, key_row
 from worldsvc.protocol.description import Field
@@ -63,7 +63,7 @@ def _mismatch(value: object, field: Field) -> ValueError:
 
 
 def _shrink_target(field: Field) -> Target | None:
-    if not field.any_size or field.scaling == "none" or not (field.kind == "image" or field.prescale):
+    if not field.any_size or field.scaling == "bicubic" or not (field.kind == "image" or field.prescale):
         return None
     height, width = field.shape[:2]
     return Target(height, width, field.scaling)
@@ -76,13 +76,13 @@ def _frames(value: Any, field: Field) -> NDArray[np.uint8]:
         raise ValueError(f"expected {expectation(field)}; {error}") from error
 
 
-def _image(value: Any, field: Field) -> NDArray[np.uint8]:
+def _image(value: Any, field: Field) -> NDArray[Any]:
     frames = _frames(value, field)
     if len(frames) != 1:
         raise ValueError(f"expected {expectation(field)}; got {len(frames)} frames")
-    if field.scaling == "none":
-        return frames[:1].squeeze(0)
     height, width = field.shape[:2]
+    if field.scaling == "bicubic":
+        return resize_bicubic(frames[0], height, width)
     return fit(frames[0], height, width, field.scaling)  # A large one has been shrunk, and a small one grows here.
 
 

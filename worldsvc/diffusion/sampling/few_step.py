@@ -23,7 +23,7 @@ class ChunkConditions:
     cache: Sequence[Tensor] = ()
     channels: Sequence[Tensor] = ()  # Further input channels, concatenated to the latents.
     inserts: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # As in `Conditions`.
-    film: Tensor | None = None  # As in `Conditions`.
+    scale_shift: Tensor | None = None  # As in `Conditions`.
 
 
 class FewStepSampler:
@@ -77,4 +77,4 @@ class FewStepSampler:
 
 
 def _conditions(time: TimeEmbedding, rotation: Tensor, chunk: ChunkConditions) -> Conditions:
-    return Conditions(time, rotation, [chunk.context], chunk.cache, chunk.inserts, film=chunk.film)
+    return Conditions(time, rotation, [chunk.context], chunk.cache, chunk.inserts, scale_shift=chunk.scale_shift)

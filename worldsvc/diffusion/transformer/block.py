@@ -39,7 +39,7 @@ class Conditions:
     inserts: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     other_caches: Sequence[Cache] = ()  # When guidance branches run as one batch: the caches of all but the first.
     # A scale and a shift for each token, applied between self-attention and cross-attention as (1 + scale) * x + shift.
-    film: Tensor | None = None  # [layers, 2, 1, tokens, dim]
+    scale_shift: Tensor | None = None  # [layers, 2, 1, tokens, dim]
 
     @property
     def caches(self) -> list[Cache]:
@@ -106,9 +106,9 @@ class Block(nn.Module):
         else:
             attended, kv = self.exchange(self, query, kv, conditions.caches, workspace)
         needs_query = bool(conditions.contexts)
-        film = None if conditions.film is None else conditions.film[self.layer]
+        scale_shift = None if conditions.scale_shift is None else conditions.scale_shift[self.layer]
         hidden, cross_query = self._add_self_attention(
-            x, attended, time.modulation, time.row_of_token, film, needs_query
+            x, attended, time.modulation, time.row_of_token, scale_shift, needs_query
         )
         return Attended(hidden, cross_query, kv)
 
@@ -134,12 +134,18 @@ class Block(nn.Module):
         return self.self_attn.project(modulate(x, shift, scale, self.eps), rotation)
 
     def _add_self_attention(
-        self, x: Tensor, attended: Tensor, time: Tensor, rows: Tensor | None, film: Tensor | None, needs_query: bool
+        self,
+        x: Tensor,
+        attended: Tensor,
+        time: Tensor,
+        rows: Tensor | None,
+        scale_shift: Tensor | None,
+        needs_query: bool,
     ) -> tuple[Tensor, Tensor | None]:
         (gate,) = self._modulations(time, rows, 2, 3)
         x = add_gated(x, self.self_attn.o(attended), gate)
-        if film is not None:
-            scale, shift = film.unbind()
+        if scale_shift is not None:
+            scale, shift = scale_shift.unbind()
             x = torch.addcmul(x + shift, x, scale)  # In bfloat16, 1 + scale would lose most of a small scale.
         return x, self.cross_attn.query(self.norm3(x)) if needs_query else None
 

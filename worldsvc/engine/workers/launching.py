@@ -79,6 +79,7 @@ class LocalLauncher:
     def __init__(self, settings: Settings) -> None:
         self._degree = settings.degree
         self._devices = _device_of_each_process(settings)
+        _check_second_device(settings, self._devices)
         self.replicas = len(self._devices) // self._degree
         self.max_replicas = self.replicas
 
@@ -140,3 +141,13 @@ def _device_of_each_process(settings: Settings) -> list[str]:
         problem = f"--workers times the degree of --parallel must be the {len(named)} devices of --device"
         raise StartupError(f"{problem}; the degree can be {degrees}")
     return named
+
+
+def _check_second_device(settings: Settings, devices: list[str]) -> None:
+    """No budget covers the device of `--decode-on`, so nothing else may use it."""
+    if settings.decode_on in (None, "stream"):
+        return
+    if len(devices) > settings.degree:
+        raise StartupError("--decode-on DEVICE is for one local worker, which has that device to itself; use stream")
+    if settings.decode_on in [device.replace("auto", "cuda") for device in devices[1:]]:
+        raise StartupError(f"--decode-on {settings.decode_on}: a rank of --parallel has that card; name a further one")

@@ -11,7 +11,8 @@ from worldsvc.protocol.description import Field
 from worldsvc.server.sockets.socket import Socket
 from worldsvc.server.validation import pixels_to_convert, validate
 
-_ROOM_FOR_LARGE_FRAMES = asyncio.Semaphore(2)  # So few requests may hold frames that are still large when valid.
+# Unlike an `image`, `frames` may still be large when they are valid. So few requests may hold such frames at once.
+_ROOM_FOR_LARGE_FRAMES = asyncio.Semaphore(2)
 
 
 class Inputs(dict[str, Any]):
@@ -29,7 +30,7 @@ async def validated(
     if clean is not None:
         yield Inputs(clean)
         return
-    has_frames = any(_stays_large(field) and given.get(name) is not None for name, field in fields.items())
+    has_frames = any(field.kind == "frames" and given.get(name) is not None for name, field in fields.items())
     has_large_frames = has_frames and is_large(pixels, is_step)
     async with _ROOM_FOR_LARGE_FRAMES if has_large_frames else contextlib.nullcontext():
         work = partial(validate, given, fields)
@@ -40,10 +41,6 @@ async def validated(
         finally:
             if has_large_frames:
                 inputs.clear()  # Else they would last while the reply is sent, which a slow client can drag out.
-
-
-def _stays_large(field: Field) -> bool:
-    return field.kind == "frames" or field.scaling == "none"
 
 
 def _validate_if_small(given: Mapping[str, Any], fields: Mapping[str, Field]) -> tuple[int, dict[str, Any] | None]:

@@ -18,6 +18,12 @@ from worldsvc.worker.second_work import RoomForSecondWork
 Deliver: TypeAlias = Callable[[Video], None]
 
 
+def in_turn(decoding: Slices[Video], deliver: Deliver, stepping: Slices[T]) -> Slices[T]:
+    """The same work with no overlap, which needs no more memory than a plain step."""
+    deliver((yield from decoding))
+    return (yield from stepping)
+
+
 class Overlap:
     def __init__(self, device: torch.device, second_device: SecondDevice | None, room: RoomForSecondWork) -> None:
         self._device = device
@@ -30,8 +36,7 @@ class Overlap:
         """The step's result. The frames are delivered as soon as they are ready, and always before it returns."""
         has_room = not self._is_busy and (self._second_device is not None or self._room.reserve(model))
         if not has_room:
-            deliver((yield from decoding))
-            return (yield from stepping)
+            return (yield from in_turn(decoding, deliver, stepping))
         self._is_busy = True
         try:
             with closing(decoding), closing(stepping):

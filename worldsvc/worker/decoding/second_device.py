@@ -11,6 +11,7 @@ from torch import Tensor
 from worldsvc.diffusion import acceleration
 from worldsvc.diffusion.vae import VaeCache, WanVae
 from worldsvc.diffusion.vae.taehv import Taehv
+from worldsvc.protocol.errors import StartupError
 from worldsvc.slices import Slices, finish
 from worldsvc.state import device_bytes
 from worldsvc.worker.models.loading import LoadedModel
@@ -36,8 +37,11 @@ class SecondDevice:
         """Before the warm-up ends, because the copies are compiled as the originals are."""
         for network in list(loaded.model.networks.modules()):
             if isinstance(network, _Decoder):
-                twin = self._copy(network)
-                self._warm_up(twin, loaded)
+                try:
+                    twin = self._copy(network)
+                    self._warm_up(twin, loaded)
+                except torch.OutOfMemoryError as error:
+                    raise StartupError(f"--decode-on {self.device}: it has too little free memory to decode") from error
                 self._twins.append(twin)
                 vars(network)["decode"] = partial(self._decode, network.decode, twin)
 

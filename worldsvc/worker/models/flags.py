@@ -16,7 +16,6 @@ from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.weights import movable
 from worldsvc.diffusion.weights.offload import offloaded
 from worldsvc.protocol.errors import StartupError
-from worldsvc.sdk.adapter import Model
 from worldsvc.settings import Settings
 from worldsvc.worker.models.loading import LoadedModel
 from worldsvc.worker.models.sizing import PlannedModel
@@ -69,7 +68,7 @@ def check_deferring(settings: Settings, models: Mapping[str, LoadedModel]) -> li
     """Returns the models that `--decode-on` applies to."""
     if settings.decode_on is None:
         return []
-    defers = {name: type(each.model).decode_deferred is not Model.decode_deferred for name, each in models.items()}
+    defers = {name: each.model.defers_frames for name, each in models.items()}
     obstacles = {name: {} if defers[name] else {"--decode-on": "it does not defer its frames"} for name in models}
     _refuse_unsupported(obstacles)
     _warn_of(obstacles)

@@ -137,9 +137,9 @@ class SplitTransformer:
         counts = [each_gets + 1] * left_over + [each_gets] * (len(team) - left_over)
         contexts = [self._shares.of(each.kv, split.context_axis, team) for each in conditions.contexts]
         cache = [self._shares.of(block, split.cache_axis, team) for block in conditions.cache]
-        films: Sequence[Tensor | int | None] = [None] * len(team)
-        if conditions.film is not None:
-            films = self._shares.of(conditions.film, TOKENS if split.splits_tokens else None, team)
+        scale_shifts: Sequence[Tensor | int | None] = [None] * len(team)
+        if conditions.scale_shift is not None:
+            scale_shifts = self._shares.of(conditions.scale_shift, TOKENS if split.splits_tokens else None, team)
         parts = []
         for index in range(len(team)):
             start, count = (sum(counts[:index]), counts[index]) if split.splits_tokens else (0, total)
@@ -158,7 +158,7 @@ class SplitTransformer:
                 "biases": [each.bias for each in conditions.contexts],
                 "cache": [shares[index] for shares in cache],
                 "inserts": list(conditions.inserts),
-                "film": films[index],
+                "scale_shift": scale_shifts[index],
             }
             parts.append(part)
         return parts
@@ -170,7 +170,9 @@ class SplitTransformer:
         contexts = [Context(kv, bias) for kv, bias in zip(part["contexts"], part["biases"], strict=True)]
         shared = {layer: partial(self._insert, inserts.get(layer), counts) for layer in part["inserts"]}
         time = TimeEmbedding(*part["time"])
-        conditions = Conditions(time, part["rotation"], contexts, part["cache"], shared, film=part["film"])
+        conditions = Conditions(
+            time, part["rotation"], contexts, part["cache"], shared, scale_shift=part["scale_shift"]
+        )
         work: Slices[list[Tensor]] = (
             self.network.cache_blocks(tokens, conditions, part["frames"])
             if part["frames"]

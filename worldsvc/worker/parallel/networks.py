@@ -89,8 +89,8 @@ class SplitNetworks:
                 self.parts[network].forward(*arguments, **keywords)
             case {"op": "begin", "number": number, "network": network, "part": part, "kept": kept}:
                 part |= {name: [held[each] for each in part[name]] for name in ("contexts", "cache")}
-                if part["film"] is not None:
-                    part["film"] = held[part["film"]]
+                if part["scale_shift"] is not None:
+                    part["scale_shift"] = held[part["scale_shift"]]
                 held[number] = self.parts[network].follow(part), kept
             case {"op": "advance", "number": number}:
                 work, kept = held[number]

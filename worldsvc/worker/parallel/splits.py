@@ -9,7 +9,7 @@ from worldsvc.diffusion.transformer.block import Block
 from worldsvc.diffusion.transformer.workspace import Cache, Workspace
 from worldsvc.worker.parallel.group import Team
 
-# Axes of a cache block, and of a context's keys and values. `Conditions.film` has its tokens there too.
+# Axes of a cache block, and of a context's keys and values. `Conditions.scale_shift` has its tokens there too.
 TOKENS = 3
 HEADS = 4
 

@@ -51,12 +51,12 @@ def sharded_layers(block: Block) -> dict[str, nn.Linear]:
 
 
 def leader_only_parameters(network: nn.Module) -> set[Tensor]:
-    """Those of the encoders, the VAE and TAEHV, and the layers that project contexts."""
+    """Those of the encoders, the decoders, the layers that project contexts, and modules that say so themselves."""
     parameters: set[Tensor] = set()
     for module in network.modules():
         if isinstance(module, Block):
             parameters.update(each for name, each in module.named_parameters() if name.startswith(_CONTEXT_LAYERS))
-        elif isinstance(module, WanVae | Taehv) or is_encoder(module):
+        elif isinstance(module, WanVae | Taehv) or is_encoder(module) or getattr(module, "LEADER_ONLY", False):
             parameters.update(module.parameters())
     return parameters
 

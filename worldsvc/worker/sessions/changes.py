@@ -61,7 +61,9 @@ class ChangeRunner:
     def decode_deferred(self, session: WorkerSession, timing: Timing) -> Slices[dict[str, Any]]:
         """The last step's outputs, with the frames that it deferred."""
         outputs = dict(session.last_outputs or {})
-        if outputs.pop("deferred_frames", None) is None:  # While it waited for room, it was moved out and replayed.
+        if (
+            outputs.pop("deferred_frame_count", None) is None
+        ):  # While it waited for room, it was moved out and replayed.
             return outputs
         timing.enter("decode")
         step = Step(session.key, self._manager, session.metadata.mode, timing)

@@ -92,7 +92,7 @@ class Committer:
 
     def decode_deferred(self, session: WorkerSession, timing: Timing) -> Slices[None]:
         """Afterwards the session's last outputs have their frames."""
-        if "deferred_frames" in (session.last_outputs or {}):
+        if "deferred_frame_count" in (session.last_outputs or {}):
             decoding = self._runner.decode_deferred(session, timing)
             session.last_outputs = yield from self._complete(session, decoding, timing)
 

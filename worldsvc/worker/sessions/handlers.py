@@ -125,7 +125,7 @@ class SessionHandlers:
             yield from self._undo_unanswered_change(session, request.session)
             yield from self._restorer.restore(session, timing)
             yield from self._committer.decode_deferred(session, timing)
-            return self._step_output(session, timing)
+            return replace(self._step_output(session, timing), device_seconds=timing.device_seconds())
 
     def fork(self, request: requests.ForkSession, timing: Timing) -> Slices[Done]:
         with self._operation(request.session) as parent:

@@ -192,7 +192,11 @@ class Snapshots:
 
 def _durable_items(model: Model, items: dict[str, Any]) -> dict[str, Any]:
     """The model's durable form of the present and of each mark, or the whole of one that has none."""
-    compact = model.durable_form(dict(items))
+    try:
+        compact = model.durable_form(dict(items))
+    except Exception as error:  # The first release gave it only the present of a session that had just stepped.
+        log.debug("the whole state is stored, because durable_form failed: %r", error)
+        compact = None
     durable = items if compact is None else compact
     if MARKS not in items:
         return durable

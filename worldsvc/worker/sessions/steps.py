@@ -13,7 +13,7 @@ from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
 from worldsvc.sdk.adapter import Step, Values
 from worldsvc.slices import Slices
-from worldsvc.worker.decoding.overlap import Overlap
+from worldsvc.worker.decoding.overlap import Overlap, in_turn
 from worldsvc.worker.sessions.action_plans import plan_as_inputs
 from worldsvc.worker.sessions.records import WorkerSession
 
@@ -33,6 +33,7 @@ class PendingStep:
         self._newer: StreamInput | None = None
         self._inputs: dict[str, Any] | None = None
         self._sent_frames = 0
+        self._has_run = False
 
     def offer(self, newer: StreamInput) -> None:
         """Once it has begun, this has no effect."""
@@ -64,6 +65,9 @@ class PendingStep:
             self._tell(DeferredFrames(session.last_outputs["frames"]))
             return stepping
         decoding = model.decode_deferred(Step(step.session_id, step.manager, step.mode))
+        if self._has_run:  # It ran out of memory, perhaps on the second device.
+            return in_turn(decoding, self._send_deferred_frames, stepping)
+        self._has_run = True
         return self._overlap.run(session.loaded.description.name, decoding, self._send_deferred_frames, stepping)
 
     def _choose_inputs(self, session: WorkerSession) -> dict[str, Any]:
