@@ -21,6 +21,7 @@ THROUGH_THE_SERVER = {
     "dreamzero-realtime": "models.dreamzero.realtime",
     "first-actions": "models.dreamzero.first_actions",
     "batching": "server.sessions.batching",
+    "planning": "server.planning.run",
     "replicas": "server.sessions.replicas",
     "scaling": "server.sessions.scaling",
     "overhead": "server.overhead.run",

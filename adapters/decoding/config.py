@@ -28,8 +28,9 @@ class DecoderConfig:
 
     @property
     def kept_frames(self) -> int:
-        """How many latent frames a session keeps after decoding them."""
-        return 0 if self.taehv is None else Taehv.decoder_memory
+        """The most latent frames that a session keeps to rebuild its cache from, which it does when it skips them."""
+        wan = self.vae.decoder_memory(exact_taps=False) if "wan" in self.names else 0
+        return 1 + max(wan, 0 if self.taehv is None else Taehv.decoder_memory)
 
     def cache_elements(self, height: int, width: int) -> int:
         wan = WanVae.cache_elements(self.vae, height, width)[1] if "wan" in self.names else 0

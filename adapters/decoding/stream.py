@@ -8,7 +8,7 @@ from torch import Tensor
 
 from worldsvc.adapters.decoding.config import DecoderConfig
 from worldsvc.sdk import Item, SessionView, Slices
-from worldsvc.sdk.wan import Taehv, WanVae
+from worldsvc.sdk.wan import Taehv, WanVae, batched
 
 
 class DecoderState(SessionView):
@@ -38,7 +38,10 @@ def without_taehv_cache(items: dict[str, Any]) -> dict[str, Any]:
 
 
 class Decoders:
-    def __init__(self, config: DecoderConfig, vae: WanVae, taehv: Taehv | None) -> None:
+    """With `batches`, several sessions may be decoded at once. That pays only for a small model."""
+
+    def __init__(self, config: DecoderConfig, vae: WanVae, taehv: Taehv | None = None, batches: bool = False) -> None:
+        self._batches = batches
         self.config = config
         self._vae = vae
         self._taehv = taehv
@@ -56,6 +59,23 @@ class Decoders:
         video = yield from self._advance(state, latents, on_frames)
         _keep(state, latents, undecoded=0)
         return video
+
+    def skip(self, state: DecoderState, latents: Tensor) -> None:
+        """Decode nothing now. The next frames that are asked for are the same as if these had been decoded.
+
+        The cache depends only on the newest latents. Once those are all skipped ones, it is dropped.
+        """
+        enough = self.frames_to_settle(state)
+        frames = [frame.clone() for frame in latents.split(1, dim=2)]
+        state.undecoded = min(state.undecoded + len(frames), enough)
+        state.decoder_latents = _newest((*state.decoder_latents, *frames), max(_kept_frames(state), state.undecoded))
+        if state.undecoded == enough:
+            state.vae_decoder_cache = ()
+
+    def frames_to_settle(self, state: DecoderState) -> int:
+        """So many latent frames give the same cache, whatever came before them."""
+        # One more than the decoder remembers, because with an empty cache it treats a frame as a stream's first.
+        return self.network(state.decoder).decoder_memory + 1
 
     def defer(self, state: DecoderState, latents: Tensor) -> Slices[None]:
         """Leave these latents for `decode_deferred`. If that is not called, their frames are passed over."""
@@ -86,7 +106,11 @@ class Decoders:
         self, state: DecoderState, latents: Tensor, on_frames: Callable[[Tensor], None] | None = None
     ) -> Slices[Tensor]:
         network = self.network(state.decoder)
-        video, cache = yield from network.decode(latents, state.vae_decoder_cache, on_frames=on_frames)
+        if self._batches:
+            axes = 0, WanVae.CACHE_BATCH_AXIS
+            video, cache = yield from batched(network.decode, axes, axes, latents, state.vae_decoder_cache)
+        else:
+            video, cache = yield from network.decode(latents, state.vae_decoder_cache, on_frames=on_frames)
         state.vae_decoder_cache = tuple(cache)
         return video
 

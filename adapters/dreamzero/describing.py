@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
+from worldsvc.adapters.decoding.latents import latents_field
 from worldsvc.adapters.dreamzero.channels import Channel
-from worldsvc.adapters.dreamzero.config import DreamZeroConfig
+from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
 from worldsvc.adapters.dreamzero.embodiment import Embodiment
 from worldsvc.adapters.dreamzero.options import Options
 from worldsvc.adapters.fields import PROMPT, RETURN_FRAMES
@@ -32,6 +33,7 @@ def policy_mode(config: DreamZeroConfig, options: Options, decoder: Field) -> Mo
         outputs={
             "actions": Field(kind="array", shape=(config.head.action_horizon, action_size), required=True),
             "frames": Field(kind="frames", shape=(*config.video_size, 3)),
+            "latents": latents_field(config.vae, BLOCK, *config.video_size),
         },
         ignored=("observation/cartesian_position",) if robot.has_droid_keys else (),
         policy=_policy(robot, options),

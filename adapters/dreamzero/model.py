@@ -4,9 +4,12 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from worldsvc.adapters.decoding.latents import as_output, encode_still
 from worldsvc.adapters.decoding.stream import Decoders
 from worldsvc.adapters.dreamzero import observation, prompts
 from worldsvc.adapters.dreamzero.config import BLOCK, DreamZeroConfig
@@ -120,6 +123,9 @@ class DreamZeroModel(Model):
         if 0 < state.position < self._config.window:
             yield from self._extend_condition(state, state.position + BLOCK)
 
+    def encode_image(self, image: Image) -> Slices[NDArray[np.float32]]:
+        return encode_still(self.networks.vae, image)
+
     def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
         """A rollout that treats its predicted frames as observations, and its last actions as the robot's state."""
         step = Step.for_job("policy", timing)
@@ -180,9 +186,7 @@ class DreamZeroModel(Model):
         if latents is None or step.steps_to_follow > calls_left:  # The next window starts the decoder afresh.
             state.end_video()
         else:
-            step.timing.enter("decode")
-            video = yield from self._decode(state, latents, starts_window)
-            outputs["frames"] = Video(video)
+            outputs |= yield from self._video_outputs(step, state, latents, starts_window)
         return outputs, latents
 
     def _prompt_ids(self, task: str) -> tuple[int, ...]:
@@ -216,11 +220,17 @@ class DreamZeroModel(Model):
         start = min(start, encoded.shape[2] - frames)
         return WanVae.with_image_mask(encoded[:, :, start : start + frames], starts_with_image=start == 0)
 
-    def _decode(self, state: EpisodeState, latents: Tensor, starts_window: bool) -> Slices[Tensor]:
-        """The video continues the previous call's, if that call decoded any. Otherwise it continues the anchor."""
-        skipped = 0
+    def _video_outputs(self, step: Step, state: EpisodeState, latents: Tensor, starts_window: bool) -> Slices[Values]:
+        """The video continues the previous call's, if that call predicted any. Otherwise it continues the anchor."""
+        outputs: dict[str, object] = {"latents": as_output(latents)} if step.wants("latents", unasked=False) else {}
+        shown_before = 0
         if not state.is_decoding:
             latents = torch.cat([state.condition[:, :, :1], latents], dim=2)
-            skipped = 0 if starts_window else 1
-        video = yield from self._decoders.decode(state, latents)
-        return video[:, :, skipped:]
+            shown_before = 0 if starts_window else 1
+        if step.wants("frames"):
+            step.timing.enter("decode")
+            video = yield from self._decoders.decode(state, latents)
+            outputs["frames"] = Video(video[:, :, shown_before:])
+        else:
+            self._decoders.skip(state, latents)
+        return outputs

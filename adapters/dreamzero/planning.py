@@ -61,12 +61,11 @@ def plan_session(
     activations = itemsize * transformer.activation_elements(BLOCK * frame_tokens + robot_tokens)
     one_branch = activations + longest_prompt  # Its prompt is copied for padding.
     visible_tokens = config.window * frame_tokens + robot_tokens
-    on_request = {"vae_decoder_cache": decoder_cache, "decoder_latents": decoders.kept_frames * latent}
     return MemoryPlan(
         weights={},
         items={name: peak for name, peak in peaks.items() if peak},
         session=max(sum(held.values()) for held in after_each_call),
-        on_request={name: nbytes for name, nbytes in on_request.items() if nbytes},
+        on_request={"vae_decoder_cache": decoder_cache, "decoder_latents": config.window * latent},
         workspace=4 * itemsize * visible_tokens * transformer.dim,  # Keys and values, of both branches.
         units={"KV of one frame, one prompt": itemsize * transformer.kv_elements(frame_tokens)},
         working=old_caches + negative_prompt + max(vae_activations, 2 * one_branch),

@@ -55,7 +55,7 @@ class LingBotWorldAdapter(Adapter):
         image = Field(kind="image", shape=picture, required=True, any_size=True, scaling="bicubic", about="the world")
         start = {"image": image, **camera.START, "decoder": self._decoders.field()}
         prompt = Field(kind="text", about="what the world looks like")
-        outputs = {"frames": Field(kind="frames", shape=picture, required=True)}
+        outputs = describing.outputs(self._options)
         modes = {
             MODE: Mode(start=start, inputs={**camera.CONTROLS, "prompt": prompt}, outputs=outputs),
             POSES_MODE: Mode(start=start, inputs={"poses": camera.POSES, "prompt": prompt}, outputs=outputs),

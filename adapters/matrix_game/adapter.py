@@ -65,9 +65,8 @@ class MatrixGameAdapter(Adapter):
     def describe(self) -> Description:
         picture = (*self._options.size[::-1], 3)
         image = Field(kind="image", shape=picture, required=True, any_size=True, scaling="bilinear", about="the world")
-        frames = Field(kind="frames", shape=picture, required=True)
         start = {"image": image, "decoder": self._decoders.field()}
-        mode = Mode(start=start, inputs=self._controls(), outputs={"frames": frames})
+        mode = Mode(start=start, inputs=self._controls(), outputs=describing.outputs(self._options))
         offer = describing.video_offer(
             self._options,
             self._decoders,

@@ -7,9 +7,18 @@ from typing import Any
 from pydantic import BaseModel
 
 from worldsvc.adapters.decoding.choice import DecoderChoice
+from worldsvc.adapters.decoding.latents import latents_field
 from worldsvc.adapters.rollout.options import SIZE_MULTIPLE, RolloutOptions
-from worldsvc.sdk import CheckpointFile, VideoOffer
-from worldsvc.sdk.wan import FRAMES_PER_LATENT
+from worldsvc.sdk import CheckpointFile, Field, VideoOffer
+from worldsvc.sdk.wan import FRAMES_PER_LATENT, WAN_21_VAE
+
+
+def outputs(options: RolloutOptions) -> dict[str, Field]:
+    picture = options.size[::-1]
+    return {
+        "frames": Field(kind="frames", shape=(*picture, 3), required=True),
+        "latents": latents_field(WAN_21_VAE, options.chunk, *picture),
+    }
 
 
 def video_offer(options: RolloutOptions, decoders: DecoderChoice, **particulars: Any) -> VideoOffer:

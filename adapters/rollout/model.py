@@ -4,16 +4,30 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from worldsvc.adapters.decoding.latents import as_output, encode_still
 from worldsvc.adapters.decoding.stream import Decoders, without_taehv_cache
 from worldsvc.adapters.rollout.networks import RolloutNetworks
 from worldsvc.adapters.rollout.noise import Draw, Noise
 from worldsvc.adapters.rollout.options import RolloutOptions
 from worldsvc.adapters.rollout.state import RolloutState
-from worldsvc.sdk import Generation, JobRequest, Model, Progress, Slices, Step, Values, Video, VideoRequest, to_device
+from worldsvc.sdk import (
+    Generation,
+    Image,
+    JobRequest,
+    Model,
+    Progress,
+    Slices,
+    Step,
+    Values,
+    Video,
+    VideoRequest,
+    to_device,
+)
 from worldsvc.sdk.wan import ChunkConditions, FewStepSampler
 
 MODE = "play"
@@ -23,6 +37,7 @@ class RolloutModel(Model):
     networks: RolloutNetworks
     journal_length = 128  # Snapshots are rare, because each is gigabytes.
     defers_frames = True
+    _reads_own_frames = False  # Then every chunk is decoded at once.
     warm_up_steps = 3  # The third chunk is the first that does all the work of later ones.
 
     def __init__(
@@ -51,6 +66,9 @@ class RolloutModel(Model):
     def durable_form(self, items: dict[str, Any]) -> dict[str, Any]:
         return without_taehv_cache(items)
 
+    def encode_image(self, image: Image) -> Slices[NDArray[np.float32]]:
+        return encode_still(self.networks.vae, image)
+
     def decode_deferred(self, step: Step) -> Slices[Video]:
         state = RolloutState(step.session_id, step.manager)
         return Video((yield from self._decoders.decode_deferred(state, self._chunk)))
@@ -61,8 +79,7 @@ class RolloutModel(Model):
 
     def chunks_to_replay(self, state: RolloutState) -> int:
         """How many of its last chunks a replay must decode. All but the last only bring the decoder's cache right."""
-        # One more than the decoder remembers, because with an empty cache it treats a frame as a stream's first.
-        return 1 + math.ceil((self._decoders.network(state.decoder).decoder_memory + 1) / self._chunk)
+        return 1 + math.ceil(self._decoders.frames_to_settle(state) / self._chunk)
 
     def noise(self, state: RolloutState) -> Tensor:
         """The noise for each denoising step of the next chunk."""
@@ -102,8 +119,13 @@ class RolloutModel(Model):
         if step.may_defer_frames and self.defers_frames:
             yield from self._decoders.defer(state, latents)
             return {"deferred_frame_count": self._video_frames(state.position - self._chunk)}
-        step.timing.enter("decode")
-        return {"frames": Video((yield from self._decoders.decode(state, latents, step.on_frames)))}
+        outputs: dict[str, object] = {"latents": as_output(latents)} if step.wants("latents", unasked=False) else {}
+        if step.wants("frames") or self._reads_own_frames:
+            step.timing.enter("decode")
+            outputs["frames"] = Video((yield from self._decoders.decode(state, latents, step.on_frames)))
+        else:
+            self._decoders.skip(state, latents)
+        return outputs
 
     def _roll_out(self, step: Step, state: RolloutState, frames: int, inputs: Iterator[Values]) -> Generation:
         """Step a job's own session until it has given that many video frames."""

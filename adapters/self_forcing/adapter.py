@@ -63,7 +63,7 @@ class SelfForcingAdapter(Adapter):
                 "decoder": self._decoders.field(),
             },
             inputs={"prompt": Field(kind="text", about="what the video shows from now on")},
-            outputs={"frames": Field(kind="frames", shape=picture, required=True)},
+            outputs=describing.outputs(self._options),
         )
         offer = describing.video_offer(self._options, self._decoders, image="optional", prescale=self._scaling)
         return Description(name=self._repository.name, family="self_forcing", modes={MODE: mode}, fps=_FPS, video=offer)

@@ -67,7 +67,8 @@ class SelfForcingModel(RolloutModel):
         self._prompts = Prompts(networks.text_encoder, networks.transformer, text_length, options.blend)
         self._cache = CACHES[options.cache](self.sampler, networks, options)
         self._scaling = scaling
-        self.defers_frames = not options.has_anchors  # With anchors, the next chunk needs the frames.
+        self._reads_own_frames = options.has_anchors
+        self.defers_frames = not options.has_anchors
         self.first_sampler = self.sampler
         if options.first_timesteps:
             transformer = networks.transformer

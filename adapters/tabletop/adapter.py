@@ -9,6 +9,7 @@ from worldsvc.adapters.fields import PROMPT, RETURN_FRAMES
 from worldsvc.adapters.tabletop import world
 from worldsvc.adapters.tabletop.config import TabletopConfig
 from worldsvc.adapters.tabletop.model import Networks, TabletopModel, session_items, workspace_elements
+from worldsvc.adapters.tabletop.network import GRID, LATENT_CHANNELS
 from worldsvc.sdk import (
     Adapter,
     Description,
@@ -29,11 +30,12 @@ _PICTURE = (world.SIZE, world.SIZE, 3)
 _ACTIONS = Field(
     kind="array", shape=(FRAMES_PER_LATENT, 2), required=True, bounds=(-1, 1), about="an (x, y) velocity a frame"
 )
+_LATENTS = Field(kind="array", shape=(LATENT_CHANNELS, 1, GRID, GRID), about="only when `outputs` names them")
 _MODES = {
     "play": Mode(
         start={"image": Field(kind="image", shape=_PICTURE, required=True, any_size=True, about="the first frame")},
         inputs={"actions": _ACTIONS},
-        outputs={"frames": Field(kind="frames", shape=_PICTURE, required=True)},
+        outputs={"frames": Field(kind="frames", shape=_PICTURE, required=True), "latents": _LATENTS},
     ),
     "policy": Mode(
         start={"image": Field(kind="image", shape=_PICTURE, about="the first frame")},
@@ -43,7 +45,7 @@ _MODES = {
             "prompt": PROMPT,
             "return_frames": RETURN_FRAMES,
         },
-        outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE)},
+        outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE), "latents": _LATENTS},
         policy=Policy(action_kind="velocity", promises="imagined"),
     ),
 }

@@ -7,6 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from worldsvc.adapters.decoding.config import DecoderConfig
+from worldsvc.adapters.decoding.latents import as_output, encode_still
+from worldsvc.adapters.decoding.stream import Decoders, DecoderState
 from worldsvc.adapters.encoder_stream import EncoderStreamView, encoder_cache
 from worldsvc.adapters.tabletop import world
 from worldsvc.adapters.tabletop.config import TabletopConfig
@@ -69,14 +72,13 @@ class Moment(NamedTuple):
     kv_cache: tuple[Tensor, ...]
 
 
-class TabletopState(EncoderStreamView):
+class TabletopState(EncoderStreamView, DecoderState):
     """The ring buffer holds the newest latent frames: observed ones in a policy session, and predicted ones in play."""
 
     seed: Item[int] = Item()
     position: Item[int] = Item(int)
     uncommitted: Item[int] = Item(int)  # How many of the ring's frames have yet to enter the cache.
     kv_cache: Item[tuple[Tensor, ...]] = Item(tuple)
-    vae_decoder_cache: Item[tuple[Tensor, ...]] = Item(tuple)
     prompt_ids: Item[tuple[int, ...]] = Item(tuple)
     text_context: Item[Context] = Item()
 
@@ -98,10 +100,15 @@ def session_items(config: TabletopConfig, mode: str, itemsize: int, prompt_token
     }
     if mode == "play":
         elements["vae_decoder_cache"] = decoder
+        elements["decoder_latents"] = _decoder_config(config).kept_frames * LATENT_CHANNELS * GRID**2
     else:
         elements["vae_encoder_cache"] = encoder
         elements["text_context"] = config.transformer.text_elements(prompt_tokens, 0)
     return {name: itemsize * count for name, count in elements.items()}
+
+
+def _decoder_config(config: TabletopConfig) -> DecoderConfig:
+    return DecoderConfig(("wan",), config.vae)
 
 
 def workspace_elements(config: TabletopConfig) -> int:
@@ -117,6 +124,7 @@ class TabletopModel(Model):
         self.networks = networks
         self._tokenize = tokenize
         self._config = config
+        self._decoders = Decoders(_decoder_config(config), networks.vae, batches=True)
         networks.network.precompute_times()
         self.constants = networks.network.times
         self.workspace_bytes = networks.network.action_tokens.itemsize * workspace_elements(config)
@@ -144,7 +152,7 @@ class TabletopModel(Model):
         state = TabletopState(step.session_id, step.manager, CACHED_FRAMES)
         yield from self.finalize(step)
         if step.mode == "play":
-            return (yield from self._step_play(step, state, inputs))
+            return (yield from self._play(step, state, self._tensor(inputs["actions"].clip(-1, 1))[None]))
         return (yield from self._step_policy(step, state, inputs))
 
     def finalize(self, step: Step) -> Slices[None]:
@@ -169,25 +177,24 @@ class TabletopModel(Model):
         for made in range(1, request.frames, FRAMES_PER_LATENT):
             yield Progress(made / request.frames)
             actions = yield from self._choose_actions(step, state, pusher_position(state.newest(1)), request.prompt)
-            video = yield from self._next_frames(step, state, actions)
-            yield video
+            outputs = yield from self._play(step, state, actions)
+            yield outputs["frames"]
             yield from self.finalize(step)
 
-    def _step_play(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
-        actions = self._tensor(inputs["actions"].clip(-1, 1))[None]
-        video = yield from self._next_frames(step, state, actions)
-        return {"frames": video}
+    def encode_image(self, image: Image) -> Slices[NDArray[np.float32]]:
+        return encode_still(self.networks.vae, image)
 
-    def _next_frames(self, step: Step, state: TabletopState, actions: Tensor) -> Slices[Video]:
+    def _play(self, step: Step, state: TabletopState, actions: Tensor) -> Slices[Values]:
         latent = yield from self._predict(step, state, actions)
-        step.timing.enter("decode")
-        video, cache = yield from batched(
-            self.networks.vae.decode, _VAE_AXES, _VAE_AXES, latent, state.vae_decoder_cache
-        )
-        state.vae_decoder_cache = tuple(cache)
+        outputs: dict[str, object] = {"latents": as_output(latent)} if step.wants("latents", unasked=False) else {}
+        if step.wants("frames"):
+            step.timing.enter("decode")
+            outputs["frames"] = Video((yield from self._decoders.decode(state, latent)))
+        else:
+            self._decoders.skip(state, latent)
         state.append_vae_encoder_chunk(latent)
         state.uncommitted = 1
-        return Video(video)
+        return outputs
 
     def _step_policy(self, step: Step, state: TabletopState, inputs: Values) -> Slices[Values]:
         yield from self._observe(step, state, inputs["image"])
@@ -200,9 +207,14 @@ class TabletopModel(Model):
         outputs: dict[str, object] = {"actions": actions[0].float().cpu().numpy()}
         if inputs.get("return_frames") and not step.steps_to_follow:
             predicted = yield from self._predict(step, state, actions[:, :FRAMES_PER_LATENT])
-            step.timing.enter("decode")
-            video, _ = yield from self.networks.vae.decode(torch.cat([held_still(state.newest(1)), predicted], dim=2))
-            outputs["frames"] = Video(video[:, :, 1:])
+            if step.wants("latents", unasked=False):
+                outputs["latents"] = as_output(predicted)
+            if step.wants("frames"):
+                step.timing.enter("decode")
+                video, _ = yield from self.networks.vae.decode(
+                    torch.cat([held_still(state.newest(1)), predicted], dim=2)
+                )
+                outputs["frames"] = Video(video[:, :, 1:])
         return outputs
 
     def _choose_actions(self, step: Step, state: TabletopState, pusher: Tensor, prompt: str) -> Slices[Tensor]:

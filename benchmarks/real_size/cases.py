@@ -33,8 +33,8 @@ class Case:
 
     @property
     def moves_a_session(self) -> bool:
-        """That really writes gigabytes, so it is done on the largest card only."""
-        return self.steps > 0 and self.card == max(CARDS)
+        """That really writes gigabytes, so it is done on the largest card only, and not for 28 GiB."""
+        return self.steps > 0 and self.card == max(CARDS) and self.family != "lingbot-world-14b"
 
     @property
     def steps(self) -> int:

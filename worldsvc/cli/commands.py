@@ -258,6 +258,21 @@ def stats(
     )
 
 
+@app.command()
+def replay(
+    recording: Annotated[Path, typer.Argument(help="A folder that Client.record wrote.")],
+    url: Annotated[str, typer.Option(help="The server's address.")] = "ws://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(envvar="WORLDSVC_CLIENT_KEY", help="If the server has keys.")] = None,
+    model: Annotated[str | None, typer.Option(help="In the place of the recorded one.")] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="For actions and other numbers.")] = 1e-4,
+    levels: Annotated[int, typer.Option(min=0, help="For frames, in levels of 255.")] = 1,
+) -> None:
+    """Send a recorded episode to a server, and report the differences. The exit status is 1 if any is too large."""
+    from worldsvc.cli.replay import print_replay
+
+    raise typer.Exit(0 if print_replay(recording, url, api_key, model, tolerance, levels) else 1)
+
+
 perf = typer.Typer(help="Compare the records of --perf-log with a stored baseline.", no_args_is_help=True)
 app.add_typer(perf, name="perf")
 

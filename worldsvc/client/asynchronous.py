@@ -4,18 +4,25 @@ import asyncio
 import io
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 from urllib.parse import quote, urlencode
+
+import numpy as np
+from numpy.typing import NDArray
 
 from worldsvc.client.chunk import Chunk
 from worldsvc.client.connection import Connection, Message
 from worldsvc.client.files import download, transfer
 from worldsvc.client.handle import SessionHandle
+from worldsvc.client.recording.recorder import Recorder, make_folder
 from worldsvc.client.streams import AsyncStream as AsyncStream
+from worldsvc.protocol.arrays import stack_padded
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.protocol.messages import FrameFormat
+
+T = TypeVar("T")
 
 
 class AsyncClient:
@@ -60,10 +67,34 @@ class AsyncClient:
         **inputs: Any,
     ) -> "AsyncSession":
         """`inputs` are the mode's start inputs, such as `image`. `format` is how frames cross the socket."""
-        timeout = _unless_an_input(timeout, self._start_fields(model, mode), inputs)
+        timeout = _unless_an_input("timeout", timeout, self._start_fields(model, mode), inputs)
         fields = {"model": model, "mode": mode, "prompt": prompt, "seed": seed, "inputs": inputs}
         async with self._connection.within(timeout, "open"):
             return AsyncSession(self._connection, await self._connection.request("open", **fields), format)
+
+    async def record(
+        self,
+        folder: str | Path,
+        mode: str | None = None,
+        *,
+        model: str | None = None,
+        prompt: str | None = None,
+        seed: int | None = None,
+        format: FrameFormat = "raw",
+        timeout: float | None = None,
+        **inputs: Any,
+    ) -> "AsyncSession":
+        """As `open`, and write all that this client does with the session into a new folder, for `worldsvc replay`.
+
+        The recording is whole once the session or the client has been closed.
+        """
+        make_folder(Path(folder))
+        session = await self.open(mode, model=model, prompt=prompt, seed=seed, format=format, timeout=timeout, **inputs)
+        recorder = Recorder(Path(folder), session._described_model["fps"], session._described_mode["inputs"])
+        request = self._connection.encode("open", seed=seed, inputs=inputs)
+        recorder.note_reply(request, session._first_status)
+        self._connection.recorders[session.id] = recorder
+        return session
 
     async def attach(
         self, session_id: str, *, format: FrameFormat = "raw", timeout: float | None = None
@@ -98,14 +129,67 @@ class AsyncClient:
 class AsyncSession(SessionHandle):
     """A session lives on the server until it is closed, whatever becomes of this object or its client."""
 
-    async def step(self, *, prompt: str | None = None, timeout: float | None = None, **inputs: Any) -> Chunk:
-        """One chunk from one input. A `prompt` stays in force for later steps."""
-        timeout = _unless_an_input(timeout, self._described_mode["inputs"], inputs)
+    async def step(
+        self,
+        *,
+        prompt: str | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        **inputs: Any,
+    ) -> Chunk:
+        """One chunk from one input. A `prompt` stays in force for later steps.
+
+        With `outputs`, the chunk has only those. `["latents"]` decodes nothing, and later frames are the same for it.
+        """
+        timeout = _unless_an_input("timeout", timeout, self._described_mode["inputs"], inputs)
+        outputs = _unless_an_input("outputs", outputs, self._described_mode["inputs"], inputs)
         async with self._connection.within(timeout, "step"), self._position.turn:
             fields = {"session": self.id, "inputs": inputs, "prompt": prompt, "format": self._format}
-            message = await self._step(**fields)
+            message = await self._step(outputs=_names(outputs), **fields)
             self._position.next_step = message["index"] + 1
         return Chunk.from_message(message)
+
+    async def rollout(
+        self,
+        *,
+        outputs: Iterable[str] | None = None,
+        seeds: Iterable[int] | None = None,
+        steps: int | None = None,
+        last_only: bool = False,
+        prompt: str | None = None,
+        timeout: float | None = None,
+        **inputs: Any,
+    ) -> dict[str, NDArray[Any]]:
+        """What each of many plans would give from the present on. The session stays as it is.
+
+        Each input and each output is [candidates, steps, ...]; with `last_only` an output has one step. Without
+        `seeds`, every candidate draws the noise that the session would. `steps` is for a rollout with no inputs.
+        """
+        connection = self._connection
+        parts: dict[int, Message] = {}  # By their first candidate. After a lost socket they all come again.
+
+        def keep(part: Message) -> None:
+            parts[part["first"]] = part["outputs"]
+
+        fields = {"outputs": _names(outputs), "seeds": _listed(seeds), "steps": steps, "last_only": last_only}
+        async with connection.within(timeout, "rollout"), self._position.turn:
+            try:
+                keep(await connection.request("rollout", keep, session=self.id, inputs=inputs, prompt=prompt, **fields))
+            except asyncio.CancelledError:  # Also by the timeout.
+                await connection.tell("cancel", session=self.id)
+                raise
+        by_candidate = {name: [each for first in sorted(parts) for each in parts[first][name]] for name in parts[0]}
+        return {name: stack_padded(futures, axis=1) for name, futures in by_candidate.items()}
+
+    async def cancel(self, *, timeout: float | None = None) -> None:
+        """End the rollout that this client is waiting for. It then raises `ServiceError` with the code `cancelled`."""
+        async with self._connection.within(timeout, "cancel"):
+            await self._connection.request("cancel", session=self.id)
+
+    async def encode(self, image: Any, *, timeout: float | None = None) -> NDArray[np.float32]:
+        """A picture as one frame of the output `latents`, such as a goal to compare those with."""
+        async with self._connection.within(timeout, "encode"):
+            return np.array((await self._connection.request("encode", session=self.id, image=image))["latents"])
 
     async def set_prompt(self, prompt: str, *, timeout: float | None = None) -> int:
         """Returns the index of the first chunk that it applies to."""
@@ -115,14 +199,42 @@ class AsyncSession(SessionHandle):
         self, *, prompt: str | None = None, seed: int | None = None, timeout: float | None = None, **inputs: Any
     ) -> None:
         """Start over. The start inputs, the prompt and the seed stay as they were unless they are given."""
-        timeout = _unless_an_input(timeout, self._described_mode["start"], inputs)
+        timeout = _unless_an_input("timeout", timeout, self._described_mode["start"], inputs)
         self._forget_controls()
         await self._request("reset", timeout, prompt=prompt, seed=seed, inputs=inputs)
 
-    async def fork(self, *, timeout: float | None = None) -> "AsyncSession":
-        """A copy of this session, which shares its memory until either of them steps."""
+    @overload
+    async def fork(self, *, temporary: bool = False, timeout: float | None = None) -> "AsyncSession": ...
+
+    @overload
+    async def fork(
+        self, *, count: int, seeds: Iterable[int] | None = None, temporary: bool = False, timeout: float | None = None
+    ) -> "list[AsyncSession]": ...
+
+    @overload
+    async def fork(
+        self, *, seeds: Iterable[int], temporary: bool = False, timeout: float | None = None
+    ) -> "list[AsyncSession]": ...
+
+    async def fork(
+        self,
+        *,
+        count: int | None = None,
+        seeds: Iterable[int] | None = None,
+        temporary: bool = False,
+        timeout: float | None = None,
+    ) -> "AsyncSession | list[AsyncSession]":
+        """A copy of this session, which shares its memory until either of them steps.
+
+        With `count` or `seeds`, a list of copies. Each draws its noise from its own seed, or else as this session does.
+        A `temporary` one ends with the client's connection.
+        """
+        fields = {"count": count, "seeds": _listed(seeds), "temporary": temporary or None}
         async with self._connection.within(timeout, "fork"), self._position.turn:
-            return AsyncSession(self._connection, await self._connection.request("fork", session=self.id), self._format)
+            reply = await self._connection.request("fork", session=self.id, **fields)
+        if "sessions" in reply:
+            return [AsyncSession(self._connection, status, self._format) for status in reply["sessions"]]
+        return AsyncSession(self._connection, reply, self._format)
 
     async def mark(self, name: str | None = None, *, timeout: float | None = None) -> str:
         """Remember the present, and return the mark's name. Using a name again moves that mark."""
@@ -178,6 +290,7 @@ class AsyncSession(SessionHandle):
                 raise
         if inbox := self._connection.inboxes.pop(self.id, None):
             inbox(StopAsyncIteration())
+        await self._connection.end_recording(self.id)
 
     async def __aenter__(self) -> Self:
         return self
@@ -199,9 +312,19 @@ class AsyncSession(SessionHandle):
         return await self._connection.request("step", step=self._position.next_step, **fields)
 
 
-def _unless_an_input(timeout: float | None, fields: Mapping[str, Any], inputs: dict[str, Any]) -> float | None:
-    """If the model has an input of its own that is called `timeout`, the argument goes into `inputs`."""
-    if timeout is None or "timeout" not in fields:
-        return timeout
-    inputs["timeout"] = timeout
+def _unless_an_input(name: str, value: T | None, fields: Mapping[str, Any], inputs: dict[str, Any]) -> T | None:
+    """If the model has an input of its own with the argument's name, the argument goes into `inputs`."""
+    if value is None or name not in fields:
+        return value
+    inputs[name] = value
     return None
+
+
+def _names(outputs: Iterable[str] | None) -> list[str] | None:
+    if outputs is None:
+        return None
+    return [outputs] if isinstance(outputs, str) else list(outputs)
+
+
+def _listed(seeds: Iterable[int] | None) -> list[int] | None:
+    return None if seeds is None else list(seeds)

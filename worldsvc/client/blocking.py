@@ -1,46 +1,25 @@
-"""The sync client: the asyncio one, run on a thread of its own, which keeps the socket alive between calls."""
+"""The sync client: the asyncio one, run on a thread of its own."""
 
-import asyncio
-import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from worldsvc.client.asynchronous import AsyncClient, AsyncSession, AsyncStream
 from worldsvc.client.chunk import Chunk
+from worldsvc.client.loop import Loop
 from worldsvc.protocol.messages import FrameFormat
 
 T = TypeVar("T")
 
 
-class _Loop:
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="worldsvc client", daemon=True)
-        self._thread.start()
-
-    @property
-    def closed(self) -> bool:
-        return self._loop.is_closed()
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise ConnectionError("the client is closed")
-
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        if self.closed:
-            work.close()
-        self.check_open()
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-
 class Client:
-    """Connects at once. Its methods, and those of `Session` and `Stream`, are those of their asyncio twins."""
+    """Connects at once. Its methods, and those of `Session` and `Stream`, are those of their asyncio twins.
+
+    In a forked process it connects again at its first call.
+    """
 
     def __init__(
         self,
@@ -50,9 +29,10 @@ class Client:
         *,
         timeout: float | None = None,
     ) -> None:
-        self._loop = _Loop()
+        self._client = AsyncClient(url, api_key, reconnect_for, timeout=timeout)
+        self._loop = Loop(after_fork=self._client._connection.reopen_after_fork)
         try:
-            self._client = self._loop.run(AsyncClient(url, api_key, reconnect_for, timeout=timeout).__aenter__())
+            self._loop.run(self._client.__aenter__())
         except BaseException:
             self._loop.close()
             raise
@@ -77,6 +57,9 @@ class Client:
         )
         return Session(self._loop, self._loop.run(opening))
 
+    def record(self, folder: str | Path, mode: str | None = None, **arguments: Any) -> "Session":
+        return Session(self._loop, self._loop.run(self._client.record(folder, mode, **arguments)))
+
     def attach(self, session_id: str, *, format: FrameFormat = "raw", timeout: float | None = None) -> "Session":
         attaching = self._client.attach(session_id, format=format, timeout=timeout)
         return Session(self._loop, self._loop.run(attaching))
@@ -94,8 +77,12 @@ class Client:
 
     def close(self) -> None:
         """Disconnect. Sessions stay open on the server."""
-        if not self._loop.closed:
-            self._loop.run(self._client.__aexit__())
+        if self._loop.closed:
+            return
+        try:
+            if not self._loop.is_inherited:
+                self._loop.run(self._client.__aexit__())
+        finally:
             self._loop.close()
 
     def __enter__(self) -> Self:
@@ -104,17 +91,49 @@ class Client:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        return self._loop.run(self._client._connection.together(calls))
+
 
 class Session:
-    def __init__(self, loop: _Loop, session: AsyncSession) -> None:
+    def __init__(self, loop: Loop, session: AsyncSession) -> None:
         self._loop = loop
         self._session = session
         self.id = session.id
         self.model = session.model
         self.mode = session.mode
 
-    def step(self, *, prompt: str | None = None, timeout: float | None = None, **inputs: Any) -> Chunk:
-        return self._loop.run(self._session.step(prompt=prompt, timeout=timeout, **inputs))
+    def step(
+        self,
+        *,
+        prompt: str | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+        **inputs: Any,
+    ) -> Chunk:
+        return self._loop.run(self._session.step(prompt=prompt, outputs=outputs, timeout=timeout, **inputs))
+
+    def rollout(
+        self,
+        *,
+        outputs: Iterable[str] | None = None,
+        seeds: Iterable[int] | None = None,
+        steps: int | None = None,
+        last_only: bool = False,
+        prompt: str | None = None,
+        timeout: float | None = None,
+        **inputs: Any,
+    ) -> dict[str, NDArray[Any]]:
+        rolling_out = self._session.rollout(
+            outputs=outputs, seeds=seeds, steps=steps, last_only=last_only, prompt=prompt, timeout=timeout, **inputs
+        )
+        return self._loop.run(rolling_out, interruptible=True)
+
+    def cancel(self, *, timeout: float | None = None) -> None:
+        self._loop.run(self._session.cancel(timeout=timeout))
+
+    def encode(self, image: Any, *, timeout: float | None = None) -> NDArray[np.float32]:
+        return self._loop.run(self._session.encode(image, timeout=timeout))
 
     def set_prompt(self, prompt: str, *, timeout: float | None = None) -> int:
         return self._loop.run(self._session.set_prompt(prompt, timeout=timeout))
@@ -124,8 +143,32 @@ class Session:
     ) -> None:
         self._loop.run(self._session.reset(prompt=prompt, seed=seed, timeout=timeout, **inputs))
 
-    def fork(self, *, timeout: float | None = None) -> "Session":
-        return Session(self._loop, self._loop.run(self._session.fork(timeout=timeout)))
+    @overload
+    def fork(self, *, temporary: bool = False, timeout: float | None = None) -> "Session": ...
+
+    @overload
+    def fork(
+        self, *, count: int, seeds: Iterable[int] | None = None, temporary: bool = False, timeout: float | None = None
+    ) -> "list[Session]": ...
+
+    @overload
+    def fork(
+        self, *, seeds: Iterable[int], temporary: bool = False, timeout: float | None = None
+    ) -> "list[Session]": ...
+
+    def fork(
+        self,
+        *,
+        count: int | None = None,
+        seeds: Iterable[int] | None = None,
+        temporary: bool = False,
+        timeout: float | None = None,
+    ) -> "Session | list[Session]":
+        arguments: dict[str, Any] = {"count": count, "seeds": seeds, "temporary": temporary, "timeout": timeout}
+        forked = self._loop.run(self._session.fork(**arguments))
+        if isinstance(forked, list):
+            return [Session(self._loop, each) for each in forked]
+        return Session(self._loop, forked)
 
     def mark(self, name: str | None = None, *, timeout: float | None = None) -> str:
         return self._loop.run(self._session.mark(name, timeout=timeout))
@@ -165,7 +208,7 @@ class Session:
 
 
 class Stream:
-    def __init__(self, loop: _Loop, stream: AsyncStream) -> None:
+    def __init__(self, loop: Loop, stream: AsyncStream) -> None:
         self._loop = loop
         self._stream = stream
 

@@ -1,6 +1,6 @@
 """What a step gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -24,13 +24,15 @@ class Chunk:
     # For a reader that asked for `partial` chunks:
     offset: int = 0  # How many of the chunk's frames came before these.
     partial: bool = False  # More of them follow.
+    outputs: dict[str, Any] = field(default_factory=dict)  # Every output by name, `frames` and `actions` included.
 
     @classmethod
     def from_message(cls, message: dict[str, Any], skipped_here: int = 0) -> Self:
-        outputs = message["outputs"]
+        outputs = {name: _decoded(name, value) for name, value in message["outputs"].items()}
         return cls(
-            frames=decode_frames(outputs["frames"]) if "frames" in outputs else None,
-            actions=np.array(outputs["actions"]) if "actions" in outputs else None,
+            frames=outputs.get("frames"),
+            actions=outputs.get("actions"),
+            outputs=outputs,
             skipped_chunks=message.get("skipped_chunks", 0) + skipped_here,
             offset=message.get("offset", 0),
             partial=message.get("partial", False),
@@ -39,3 +41,10 @@ class Chunk:
                 for key in ("index", "timing", "performance", "epoch", "prompt", "input", "dropped_inputs")
             },
         )
+
+
+def _decoded(name: str, value: Any) -> Any:
+    """Arrays are copied, because those over a received message are read-only."""
+    if name == "frames":
+        return decode_frames(value)
+    return np.array(value) if name == "actions" or isinstance(value, np.ndarray) else value

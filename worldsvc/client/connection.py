@@ -5,22 +5,26 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from worldsvc.client.files import refusal
+from worldsvc.client.recording.recorder import Recorder
 from worldsvc.protocol.codec import pack, unpack
 from worldsvc.protocol.errors import Code, ServiceError
 
 Message: TypeAlias = dict[str, Any]
 Inbox: TypeAlias = Callable[[Message | Exception], None]
 
+T = TypeVar("T")
+
 _PATH = "/v1/session"
+_inherited: list[object] = []  # What a parent process's connections hold. Collecting it here would close their files.
 
 
 @dataclass
@@ -36,6 +40,12 @@ class Position:
         self.epoch = status["epoch"]
 
 
+class _Unanswered(NamedTuple):
+    data: bytes
+    reply: asyncio.Future[Message]
+    on_part: Callable[[Message], None] | None  # Takes the messages of a reply that has `more` to come.
+
+
 class Connection:
     """If the socket is lost, it is opened again, and all that was not answered is sent again. Tokens make that safe."""
 
@@ -44,18 +54,33 @@ class Connection:
         self._reconnect_for = reconnect_for
         self._timeout = timeout
         self.headers = {} if api_key is None else {"Authorization": f"Bearer {api_key}"}
-        self.inboxes: dict[str, Inbox] = {}  # By session: who takes the messages that answer no request.
-        self.resumptions: dict[str, dict[str, bytes]] = {}  # By session: the messages that set its stream up again.
         self.positions: dict[str, Position] = {}
         self._numbers = itertools.count()
-        self._waiting: dict[int, tuple[bytes, asyncio.Future[Message]]] = {}
-        self._sends: set[asyncio.Task[None]] = set()
         self._closing = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.inboxes: dict[str, Inbox] = {}  # By session: who takes the messages that answer no request.
+        self.resumptions: dict[str, dict[str, bytes]] = {}  # By session: the messages that set its stream up again.
+        self.recorders: dict[str, Recorder] = {}
+        self._waiting: dict[int, _Unanswered] = {}
+        self._sends: set[asyncio.Task[None]] = set()
+        self._batch: list[Message] | None = None  # While `together` gathers requests.
 
     async def open(self) -> None:
         async with self.within(None, "connecting"):
             await self._connect()
         self._reader = asyncio.create_task(self._read())
+
+    async def reopen_after_fork(self) -> None:
+        """A child process keeps its sessions, on a socket of its own. Streams and recordings stay with the parent."""
+        _inherited.append(vars(self).copy())
+        for inbox in self.inboxes.values():
+            inbox(ConnectionError("the stream belongs to the process that this one was forked from"))
+        for position in self.positions.values():
+            position.turn = asyncio.Lock()
+        self._start_afresh()
+        await self.open()
 
     def timeout(self, given: float | None) -> float | None:
         """A call's own, or else the client's."""
@@ -72,19 +97,38 @@ class Connection:
                 raise
             raise TimeoutError(f"{what}: the server has not answered within {seconds:g} s") from None
 
-    async def request(self, kind: str, **fields: Any) -> Message:
+    async def request(self, kind: str, on_part: Callable[[Message], None] | None = None, /, **fields: Any) -> Message:
         number = next(self._numbers)
-        reply = asyncio.get_running_loop().create_future()
-        data = self.encode(kind, request=number, **{"token": secrets.token_hex(16)} | fields)
-        self._waiting[number] = data, reply
+        fields = {"request": number, "token": secrets.token_hex(16)} | fields
+        unanswered = _Unanswered(self.encode(kind, **fields), asyncio.get_running_loop().create_future(), on_part)
+        self._waiting[number] = unanswered
         try:
-            await self.send(data)
-            return _raise_if_error(await reply)
+            if self._batch is None:
+                await self.send(unanswered.data)
+            else:
+                self._batch.append(_message(kind, fields))
+            return _raise_if_error(await unanswered.reply)
         finally:
             del self._waiting[number]
 
+    async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        """Run calls whose first requests leave as one message. An error is raised once all have ended."""
+        batch: list[Message] = []
+        self._batch = batch
+        tasks = [asyncio.create_task(call) for call in calls]
+        try:
+            await asyncio.sleep(0)  # Each runs up to its request.
+            self._batch = None
+            await self.send(self.encode("batch", requests=batch))
+            await asyncio.gather(*tasks, return_exceptions=True)
+            return [task.result() for task in tasks]
+        finally:
+            self._batch = None
+            for task in tasks:
+                task.cancel()
+
     def encode(self, kind: str, **fields: Any) -> bytes:
-        data = pack({"type": kind} | {name: value for name, value in fields.items() if value is not None})
+        data = pack(_message(kind, fields))
         if len(data) > (limit := self.hello["limits"]["message_bytes"]):  # The server would close the socket.
             raise ServiceError(Code.BAD_MESSAGE, f"the message has {len(data)} bytes, and the limit is {limit}")
         return data
@@ -94,6 +138,11 @@ class Connection:
             raise _closed()
         with contextlib.suppress(ConnectionClosed):  # The reader deals with that.
             await self._socket.send(data)
+
+    async def tell(self, kind: str, **fields: Any) -> None:
+        """A request whose reply is dropped."""
+        with contextlib.suppress(ConnectionError):
+            await self.send(self.encode(kind, request=next(self._numbers), **fields))
 
     def send_soon(self, data: bytes) -> None:
         """For a caller that cannot wait. If the connection has ended, the message is dropped."""
@@ -111,6 +160,11 @@ class Connection:
         await self._socket.close()
         self._reader.cancel()
         await asyncio.wait([self._reader])
+        await asyncio.gather(*map(self.end_recording, list(self.recorders)))
+
+    async def end_recording(self, session_id: str) -> None:
+        if recorder := self.recorders.pop(session_id, None):
+            await asyncio.to_thread(recorder.close)
 
     def drop_socket(self) -> None:
         """Treat it as lost, so that it is opened again."""
@@ -143,7 +197,7 @@ class Connection:
                     return
                 self._resend()
         finally:
-            for _, reply in self._waiting.values():
+            for _, reply, _ in self._waiting.values():
                 if not reply.done():
                     reply.set_exception(_closed())
             for inbox in self.inboxes.values():
@@ -169,7 +223,7 @@ class Connection:
         """In a task of its own, because the replies must be read meanwhile."""
         messages = [self.encode("attach", session=session_id) for session_id in self.positions]  # Or they would expire.
         messages += [data for resumption in self.resumptions.values() for data in resumption.values()]
-        messages += [data for data, _ in self._waiting.values()]
+        messages += [unanswered.data for unanswered in self._waiting.values()]
 
         async def send_all(socket: ClientConnection) -> None:
             with contextlib.suppress(ConnectionClosed):
@@ -182,16 +236,31 @@ class Connection:
         if message.get("code") == Code.UNAVAILABLE:
             return  # The server is stopping. The request goes to the next one.
         if "request" in message:
-            answered = [self._waiting[message["request"]]] if message["request"] in self._waiting else []
+            if unanswered := self._waiting.get(message["request"]):
+                self._answer(unanswered, message)
         elif "session" in message:
+            if message["type"] == "chunk" and message.get("streaming") and message["session"] in self.recorders:
+                self.recorders[message["session"]].note_streamed(message)
             if inbox := self.inboxes.get(message["session"]):
                 inbox(_error(message) if message["type"] == "error" else message)
+        elif message["type"] == "error":
+            # The server could not read some request at all. Failing them all is better than one waiting for ever.
+            for unanswered in self._waiting.values():
+                self._answer(unanswered, message)
+
+    def _answer(self, unanswered: _Unanswered, message: Message) -> None:
+        if unanswered.reply.done():
             return
-        else:  # The server could not read some request at all. Failing them all is better than one waiting for ever.
-            answered = list(self._waiting.values()) if message["type"] == "error" else []
-        for _, reply in answered:
-            if not reply.done():
-                reply.set_result(message)
+        if message.get("more") and unanswered.on_part is not None:
+            unanswered.on_part(message)
+            return
+        if message["type"] != "error" and (recorder := self.recorders.get(message.get("session", ""))):
+            recorder.note_reply(unanswered.data, message)
+        unanswered.reply.set_result(message)
+
+
+def _message(kind: str, fields: Message) -> Message:
+    return {"type": kind} | {name: value for name, value in fields.items() if value is not None}
 
 
 async def _hello(socket: ClientConnection) -> Message:

@@ -10,6 +10,7 @@ class SessionHandle:
     def __init__(self, connection: Connection, status: Message, form: FrameFormat) -> None:
         self._connection = connection
         self._format = form
+        self._first_status = status
         self.id: str = status["session"]
         self.model: str = status["model"]
         self.mode: str = status["mode"]

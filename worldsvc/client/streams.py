@@ -41,6 +41,8 @@ class AsyncStream:
         data = self._connection.encode("input", session=self._session.id, input=number, inputs=inputs)
         if self._holds_controls:
             self._connection.resumptions.get(self._session.id, {})["input"] = data
+        if recorder := self._connection.recorders.get(self._session.id):
+            recorder.note_push(data)
         async with self._connection.within(self._timeout, "push"):
             await self._connection.send(data)
         return number
@@ -80,6 +82,9 @@ class AsyncStream:
         session = self._session
         if session.id in self._connection.inboxes:
             raise ServiceError(Code.STREAMING, "this client is already streaming or watching the session")
+        if kind == "stream" and session.id in self._connection.recorders and not self._holds_controls:
+            problem = "the server merges a stream's camera frames, so they cannot be recorded"
+            raise ServiceError(Code.UNSUPPORTED, f"{problem}; use steps or a controller")
         self._connection.inboxes[session.id] = self._receive
         fields |= {"format": session._format, "token": secrets.token_hex(16), "partial": partial or None}
         try:

@@ -6,11 +6,14 @@ A request's `token` makes it safe to send again: a request that has been carried
 import hashlib
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.session import Result, Session
 from worldsvc.engine.stepping import Step, advance, recall
-from worldsvc.ipc.sessions import ResetSession, Rewind, SetMark, SetPrompt
-from worldsvc.metadata import Mark, SessionMetadata
+from worldsvc.ipc.sessions import EncodeImage, ResetSession, Rewind, SetMark, SetPrompt
+from worldsvc.metadata import Mark, SessionMetadata, session_key
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 
 MAX_MARKS = 64
@@ -35,6 +38,27 @@ def check_lockstep(session: Session) -> None:
     session.check_alive()
     if session.stream is not None:
         raise ServiceError(Code.STREAMING, "the session is streaming; send it inputs, or stop it first")
+
+
+async def fork(engine: Engine, parent: Session, seeds: dict[str, int | None], transient: bool) -> list[Session]:
+    """A child for each id in `seeds`, all from the same moment. If one cannot be made, none is left."""
+    owner = parent.metadata.owner
+    async with parent.turn:
+        if new := [session_id for session_id in seeds if engine.registry.lookup(owner, session_id) is None]:
+            engine.registry.check_room(owner, len(new))
+        try:
+            return [await engine.fork(parent, session_id, seed, transient) for session_id, seed in seeds.items()]
+        except ServiceError:
+            for session_id in new:
+                if child := engine.registry.sessions.get(session_key(owner, session_id)):
+                    await engine.close(child, "could not be forked")
+            raise
+
+
+async def encode(engine: Engine, session: Session, image: NDArray[Any]) -> NDArray[np.float32]:
+    async with session.turn:
+        encoded = await engine.call(session, EncodeImage(session.metadata, image))
+    return encoded.latents
 
 
 async def set_prompt(engine: Engine, session: Session, prompt: str, token: str | None) -> None:

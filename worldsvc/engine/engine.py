@@ -27,6 +27,7 @@ from worldsvc.ipc.sessions import (
     ForkSession,
     ImportSession,
     OpenSession,
+    Reseed,
     SessionRequest,
 )
 from worldsvc.metadata import SessionMetadata
@@ -108,21 +109,15 @@ class Engine:
             await self.call(session, OpenSession(metadata, session.next_metadata(), inputs))
         return session
 
-    async def fork(self, parent: Session, session_id: str) -> Session:
-        identity = {"id": session_id, "created_at": time.time(), "transient": False}
-        no_requests = {"token": None, "repeatable": False, "recent_requests": ()}
-        async with parent.turn:
-            # The same request may have been sent twice, and both sendings have waited for this turn.
-            if child := self.registry.lookup(parent.metadata.owner, session_id):
-                return child
-            child = Session(parent.metadata.model_copy(update=identity | no_requests), parent.model, parent.frames)
-            async with self._creating(child):
-                try:
-                    await self.call(parent, ForkSession(parent.metadata, child.metadata))
-                finally:
-                    child.replica = parent.replica
-                if child.ended and child.key not in self.registry.sessions and child.worker:
-                    child.worker.tell(CloseSession(child.key))  # It was closed before it had a worker to tell.
+    async def fork(self, parent: Session, session_id: str, seed: int | None = None, transient: bool = False) -> Session:
+        """The caller holds the parent's turn. If the child is there already, the request has been sent again."""
+        child = self.registry.lookup(parent.metadata.owner, session_id) or await self._copy(
+            parent, session_id, transient
+        )
+        async with child.turn:
+            child.check_alive()
+            if seed is not None and seed != child.metadata.seed:
+                await self.call(child, Reseed(child.metadata, child.next_metadata(seed=seed)))
         return child
 
     async def export(self, session: Session, file: Path) -> None:
@@ -196,6 +191,19 @@ class Engine:
             await self.close(session, "could not be opened")
             raise
         log.info("session %r opened on %s", session.id, session.model.name)
+
+    async def _copy(self, parent: Session, session_id: str, transient: bool) -> Session:
+        identity = {"id": session_id, "created_at": time.time(), "transient": transient}
+        no_requests = {"token": None, "repeatable": False, "recent_requests": ()}
+        child = Session(parent.metadata.model_copy(update=identity | no_requests), parent.model, parent.frames)
+        async with self._creating(child):
+            try:
+                await self.call(parent, ForkSession(parent.metadata, child.metadata))
+            finally:
+                child.replica = parent.replica
+            if child.ended and child.key not in self.registry.sessions and child.worker:
+                child.worker.tell(CloseSession(child.key))  # It was closed before it had a worker to tell.
+        return child
 
     async def _discard(self, key: str, replica: Replica | None) -> None:
         self.receipts.remove(key)

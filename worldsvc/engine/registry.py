@@ -47,12 +47,20 @@ class Registry:
     def on(self, replica: Replica) -> list[Session]:
         return [session for session in self.sessions.values() if session.replica is replica]
 
-    def check_room(self, owner: str) -> None:
-        if len(self.sessions) >= self._settings.max_sessions:
-            raise ServiceError(Code.TOO_MANY_SESSIONS, f"the server holds its limit of {len(self.sessions)} sessions")
-        most = self._settings.max_sessions_per_key
-        if owner and sum(session.metadata.owner == owner for session in self.sessions.values()) >= most:
-            raise ServiceError(Code.TOO_MANY_SESSIONS, f"this key holds its limit of {most} sessions")
+    def check_room(self, owner: str, count: int = 1) -> None:
+        """For so many more sessions."""
+        limits = [("the server", len(self.sessions), self._settings.max_sessions)]
+        if owner:
+            own = sum(session.metadata.owner == owner for session in self.sessions.values())
+            limits.append(("this key", own, self._settings.max_sessions_per_key))
+        for holder, held, most in limits:
+            if held + count > most:
+                holds = (
+                    f"its limit of {most}"
+                    if held >= most
+                    else f"{held}, and {count} more would pass its limit of {most}"
+                )
+                raise ServiceError(Code.TOO_MANY_SESSIONS, f"{holder} holds {holds} sessions")
 
     def add(self, session: Session) -> None:
         self.check_room(session.metadata.owner)

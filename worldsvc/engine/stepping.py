@@ -32,6 +32,7 @@ class Step:
     repeatable: bool = False
     deadline: float | None = None  # On the monotonic clock.
     plan: ActionPlan | None = None
+    outputs: list[str] | None = None
     robot_asked_at: float | None = None  # For a controller's step.
     is_streamed: bool = False
     input_arrived_at: float | None = None  # In a stream, if this is the first step to use the input.
@@ -118,6 +119,7 @@ def _request(engine: Engine, session: Session, step: Step) -> RunStep:
         inputs={**step.inputs, "prompt": prompt},
         deadline=deadline,
         plan=step.plan,
+        outputs=step.outputs,
         is_streamed=step.is_streamed,
         sends_early_frames=session.early_readers > 0,
         may_defer_frames=step.may_defer_frames,

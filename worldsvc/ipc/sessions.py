@@ -19,6 +19,18 @@ class StepOutput(Message):
 
 
 @dataclass(frozen=True)
+class Futures(Message):
+    candidates: int
+    outputs: dict[str, NDArray[Any]]  # Each is [candidates, steps, ...].
+    measurements: Measurements
+
+
+@dataclass(frozen=True)
+class Encoded(Message):
+    latents: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
 class EarlyFrames(Interim):
     """Some frames of a chunk that is still being decoded. The `StepOutput` has them again."""
 
@@ -97,6 +109,25 @@ class RunStep(ChangeRequest[StepOutput]):
     sends_early_frames: bool = False
     may_defer_frames: bool = False  # Then its outputs may have `deferred_frame_count` in place of `frames`.
     sends_deferred_frames: bool = False
+    outputs: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class RunRollout(SessionRequest[Futures]):
+    plans: list[list[dict[str, Any]]]  # Each candidate's inputs for each step.
+    seeds: list[int] | None = None
+    outputs: list[str] | None = None
+    last_only: bool = False
+
+
+@dataclass(frozen=True)
+class CancelRollout(Request[Done]):
+    key: str
+
+
+@dataclass(frozen=True)
+class EncodeImage(SessionRequest[Encoded]):
+    image: NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -110,6 +141,11 @@ class ReplaceInput(Request[Done]):
 @dataclass(frozen=True)
 class SetPrompt(ChangeRequest[Done]):
     """Only the metadata changes. The model meets the prompt in the next step's inputs."""
+
+
+@dataclass(frozen=True)
+class Reseed(ChangeRequest[Done]):
+    """The session's later noise follows from the seed in `after`, also once it is rewound."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Lists of numbers, as arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,3 +28,13 @@ def as_array(value: object) -> NDArray[Any]:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError("got lists of unequal length") from error
+
+
+def stack_padded(arrays: Sequence[NDArray[Any]], axis: int) -> NDArray[Any]:
+    """One that is shorter along `axis`, as a stream's first chunk is, gets its first entry repeated in front."""
+    if len({each.shape for each in arrays}) == 1:
+        return np.stack(arrays)
+    longest = max(each.shape[axis] for each in arrays)
+    return np.stack(
+        [each.take(np.arange(each.shape[axis] - longest, each.shape[axis]), axis, mode="clip") for each in arrays]
+    )

@@ -35,6 +35,7 @@ class Code(StrEnum):
     SESSION_LOST = "session_lost"
     TOO_MANY_SESSIONS = "too_many_sessions"
     OUT_OF_MEMORY = "out_of_memory"
+    CANCELLED = "cancelled"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal"
 

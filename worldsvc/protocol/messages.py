@@ -1,5 +1,7 @@
 """The requests of the session protocol. `docs/protocol.md` describes them, and the replies."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -11,6 +13,10 @@ from worldsvc.protocol.policy import MAX_HORIZON
 VERSION = 1
 MAX_TEXT_CHARACTERS = 16_384
 MAX_ID_CHARACTERS = 256
+MAX_TOGETHER = 1024  # Forks in one request, and requests in one batch.
+MAX_CANDIDATES = 4096  # These three are of one rollout.
+MAX_ROLLOUT_STEPS = 256
+MAX_STEPS_IN_ALL = 32_768
 
 Number = Annotated[int, Field(ge=0, lt=1 << 63)]
 Prompt = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
@@ -55,6 +61,26 @@ class Step(SessionRequest):
     prompt: Prompt | None = None
     format: FrameFormat = "raw"
     control: Control | None = None
+    outputs: list[str] | None = None  # None: those that the model gives unasked.
+
+
+class Rollout(SessionRequest):
+    type: Literal["rollout"]
+    inputs: dict[str, Any] = {}  # Each is [candidates, steps, ...].
+    prompt: Prompt | None = None
+    outputs: list[str] | None = None
+    seeds: list[Number] | None = None
+    steps: Number | None = None  # If no input tells.
+    last_only: bool = False
+
+
+class Cancel(SessionRequest):
+    type: Literal["cancel"]
+
+
+class Encode(SessionRequest):
+    type: Literal["encode"]
+    image: Any
 
 
 class SetPrompt(SessionRequest):
@@ -71,6 +97,9 @@ class Reset(SessionRequest):
 
 class Fork(SessionRequest):
     type: Literal["fork"]
+    count: Annotated[int, Field(ge=1, le=MAX_TOGETHER)] | None = None
+    seeds: Annotated[list[Number], Field(min_length=1, max_length=MAX_TOGETHER)] | None = None
+    temporary: bool = False
 
 
 class Mark(SessionRequest):
@@ -122,14 +151,34 @@ class Stop(SessionRequest):
     type: Literal["stop"]
 
 
-AnyRequest = (
-    Open | Step | SetPrompt | Reset | Fork | Mark | Rewind | Attach | Close | Watch | Stream | Ack | Input | Stop
-)
+class Batch(BaseModel, strict=True, extra="forbid"):
+    """Requests that arrive together, so that their steps can run as one. Each has its own reply."""
+
+    type: Literal["batch"]
+    requests: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOGETHER)]
+
+
+_Change = Open | Step | SetPrompt | Reset | Fork | Mark | Rewind | Close
+AnyRequest = _Change | Rollout | Cancel | Encode | Attach | Watch | Stream | Ack | Input | Stop
 _REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(Annotated[AnyRequest, Field(discriminator="type")])
 
 
 def read_request(message: dict[str, Any]) -> AnyRequest:
-    try:
+    with _naming_the_problem():
         return _REQUESTS.validate_python(message)
+
+
+def read_batch(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """The requests in a message, which for any other type is one."""
+    if not isinstance(kind := message.get("type"), str) or kind != "batch":
+        return [message]
+    with _naming_the_problem():
+        return Batch.model_validate(message).requests
+
+
+@contextmanager
+def _naming_the_problem() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise ServiceError(Code.BAD_MESSAGE, first_problem(error)[:300]) from error

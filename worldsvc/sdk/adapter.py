@@ -1,7 +1,7 @@
 """The two classes that a model family implements, `Adapter` and `Model`, and what they take and return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +18,7 @@ from worldsvc.diffusion.weights.lora import Loras
 from worldsvc.media.video import Video
 from worldsvc.protocol.audio import AudioRequest
 from worldsvc.protocol.description import Description
+from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.images import ImageRequest
 from worldsvc.protocol.jobs import JobRequest
 from worldsvc.protocol.parsing import parse
@@ -68,6 +69,11 @@ class Step:
     on_frames: OnFrames | None = None
     # The step may leave its decoding to `Model.decode_deferred`, and output `deferred_frame_count` instead.
     may_defer_frames: bool = False
+    outputs: Collection[str] | None = None  # If the client has chosen some. The server drops any others.
+
+    def wants(self, output: str, unasked: bool = True) -> bool:
+        """Whether to spend work on an output. `unasked` says whether a client that chooses none gets it."""
+        return unasked if self.outputs is None else output in self.outputs
 
     @classmethod
     def for_job(cls, mode: str, timing: Timing) -> "Step":
@@ -159,6 +165,17 @@ class Model:
         It may fail or never be called, so `step` must first do that work if it is still undone.
         """
         yield from self.settle(step)
+
+    def reseed(self, step: Step, seed: int) -> None:
+        """Make the session's later noise follow from another seed. By default that is its item `seed`."""
+        session = step.manager.get_or_create_session(step.session_id)
+        if session.get("seed") is None:
+            raise bad_input("seeds", "this model's sessions have no seed that could be changed")
+        session.put("seed", seed)
+
+    def encode_image(self, image: Image) -> Slices[NDArray[np.float32]]:
+        """One frame of the output `latents`, for a picture of the size of the output `frames`."""
+        raise ServiceError(Code.UNSUPPORTED, "this model does not encode pictures")
 
     def decode_deferred(self, step: Step) -> Slices[Video]:
         """The frames that the last step deferred.

@@ -50,8 +50,10 @@ class Snapshot(Record):
 
 
 class Change(Record):
-    op: Literal["open", "step", "note", "mark", "rewind"]  # A reset is an "open". A "note" changes only the metadata.
+    # A reset is an "open". A "note" changes only the metadata.
+    op: Literal["open", "step", "note", "seed", "mark", "rewind"]
     inputs: dict[str, Any] = {}
+    outputs: list[str] | None = None  # Those that a step was asked for.
     mark: str = ""
     sampled: Any = None  # From `freeze`: what the step drew, so that it is never drawn again.
 

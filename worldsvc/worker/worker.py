@@ -33,6 +33,7 @@ from worldsvc.worker.scheduling.scheduler import JOBS, NO_LANE, CancelledError, 
 from worldsvc.worker.second_work import RoomForSecondWork
 from worldsvc.worker.sessions.handlers import SessionHandlers
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession
+from worldsvc.worker.sessions.rollouts import PendingRollout
 from worldsvc.worker.sessions.steps import PendingStep
 from worldsvc.worker.stats import MemoryReporter
 
@@ -43,6 +44,7 @@ _Request = TypeVar("_Request", bound=sessions.SessionRequest[Any])
 
 _Handler: TypeAlias = Callable[[_Request, Timing], Slices[Message]]
 
+_BATCH_FOR_A_THREAD = 4
 _CLOSED = "the session was closed in mid-step"
 _UNCHANGED = "; the session is as it was"
 
@@ -68,6 +70,8 @@ class Worker:
         self._task_numbers = itertools.count()
         self._reduces_on_device = settings.device_reduction
         self._pending_steps: WeakValueDictionary[str, PendingStep] = WeakValueDictionary()  # By session.
+        self._pending_rollouts: WeakValueDictionary[str, PendingRollout] = WeakValueDictionary()
+        self._max_batch = 1 if split else settings.max_batch  # Parts of blocks cannot be joined.
         self._threads = torch.get_num_threads()
         self._ready = start_models(
             adapters, device, dtype, settings, folder, sharing, None if split is None else split.add, serves
@@ -81,7 +85,7 @@ class Worker:
             self.models, device, budgets, settings, folder, self._lender, self._spawn, divide
         )
         self.scheduler = Scheduler(
-            max_batch=1 if split else settings.max_batch,  # Parts of blocks cannot be joined.
+            max_batch=self._max_batch,
             device_clock=CudaClock() if device.type == "cuda" else None,
             models=sum(bool(each.description.modes) for each in self.models.values()),
             room=RoomForSecondWork("overtaking", self._ready, self.sessions.room),
@@ -146,6 +150,16 @@ class Worker:
                 if pending := self._pending_steps.get(request.key):
                     pending.offer(request.newer)
                 self._send(call, Done())
+            case sessions.RunRollout():
+                self._queue_rollout(call, request)
+            case sessions.CancelRollout():
+                if rollout := self._pending_rollouts.get(request.key):
+                    rollout.is_cancelled = True
+                self._send(call, Done())
+            case sessions.EncodeImage():
+                self._queue_for_session(call, request, handlers.encode)
+            case sessions.Reseed():
+                self._queue_for_session(call, request, handlers.reseed)
             case sessions.OpenSession():
                 self._queue_for_session(call, request, handlers.open)
             case sessions.ResetSession():
@@ -194,6 +208,14 @@ class Worker:
         task.is_paced = request.is_streamed and request.deadline is not None
         self.scheduler.add(request.session.model, task)
 
+    def _queue_rollout(self, call: int, request: sessions.RunRollout) -> None:
+        rollout = PendingRollout(request)
+        together = min(len(request.plans), self._max_batch)
+        self._pending_rollouts[request.session.key] = rollout
+        task = self._session_task(call, request, partial(self.sessions.roll_out, rollout=rollout))
+        task.before_slice = lambda _: self._use_threads(request.session.model, together)
+        self.scheduler.add(request.session.model, task)
+
     def _queue_for_session(self, call: int, request: _Request, handler: _Handler[_Request]) -> None:
         self.scheduler.add(request.session.model, self._session_task(call, request, handler))
 
@@ -226,9 +248,13 @@ class Worker:
         self.scheduler.add(JOBS, self._task(start.request.model, start.key, work, job.timing, Turn.TAKE))
 
     def _task(self, model: str, key: str, work: Slices[None], timing: Timing, pause: Turn | None) -> Task:
-        threads = min(self.models[model].model.cpu_threads or self._threads, self._threads)
         run_batch = partial(self._retries.run, what="a batch", may_move=lambda _: True, timing=Timing())
-        return Task(key, work, timing, partial(devices.use_threads, threads), run_batch, pause)
+        return Task(key, work, timing, partial(self._use_threads, model), run_batch, pause)
+
+    def _use_threads(self, model: str, together: int) -> None:
+        """A model's limit is for one session's operations. Those of several together are larger."""
+        limit = self.models[model].model.cpu_threads or self._threads
+        devices.use_threads(min(limit * max(together // _BATCH_FOR_A_THREAD, 1), self._threads))
 
     def _spawn(self, work: Slices[None], is_brief: bool) -> None:
         self._add_without_turn(self._replier.unasked(work, is_brief))

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, assert_never
 from weakref import WeakSet
@@ -16,24 +16,27 @@ from worldsvc.engine.stepping import Step
 from worldsvc.engine.streaming import Stream, start_stream
 from worldsvc.metadata import SessionMetadata, session_key
 from worldsvc.protocol import messages
-from worldsvc.protocol.description import Mode
-from worldsvc.protocol.errors import Code, ServiceError, brief
+from worldsvc.protocol.description import Field, Mode
+from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
+from worldsvc.server.plans import inputs_for_outputs
 from worldsvc.server.sockets.control import read_plan
 from worldsvc.server.sockets.inputs import Inputs, validated
 from worldsvc.server.sockets.replies import chunk_message, status
+from worldsvc.server.sockets.rollout_requests import RolloutRequests, Send
 from worldsvc.server.sockets.socket import Socket
 from worldsvc.server.sockets.subscription import Subscription
 from worldsvc.server.validation import refuse_unknown
 
 
 class SessionRequests:
-    """Sessions outlive the connection. The streams that it started, and its subscriptions, do not."""
+    """Sessions outlive the connection. Its streams, subscriptions, rollouts and temporary forks do not."""
 
     def __init__(self, engine: Engine, socket: Socket, owner: str) -> None:
         self._engine = engine
         self._socket = socket
         self._owner = owner
         self._used: WeakSet[Session] = WeakSet()  # Others may close them.
+        self.rollouts = RolloutRequests(engine)
         self._streams: dict[str, Stream] = {}
         self._subscriptions: dict[str, Subscription] = {}
         self._skipped: set[str] = set()  # Sessions with a request that was skipped, because the client had gone.
@@ -42,7 +45,8 @@ class SessionRequests:
         session = self._engine.registry.sessions.get(session_key(self._owner, session_id))
         return session is not None and session.stream is not None
 
-    async def handle(self, request: messages.AnyRequest, arrived_at: float) -> dict[str, Any] | None:
+    async def handle(self, request: messages.AnyRequest, arrived_at: float, send: Send) -> dict[str, Any] | None:
+        """Returns the reply, unless there is none or it has gone through `send` in parts."""
         if isinstance(request, messages.Open):
             opened = await self._made_by(request.token) or await self._open(request)
             return self._status(self._use(opened))
@@ -50,7 +54,7 @@ class SessionRequests:
         if request.session in self._skipped and not isinstance(request, messages.Close):
             raise ClientGoneError
         try:
-            return await self._handle_for_session(request, arrived_at)
+            return await self._handle_for_session(request, arrived_at, send)
         except ClientGoneError:
             self._skipped.add(request.session)
             raise
@@ -60,8 +64,12 @@ class SessionRequests:
             await self._stop(session_id, may_resume=self._socket.was_lost)
         for session in list(self._used):
             self._engine.leave(session, self)
+            if session.metadata.transient and not session.users:
+                await self._engine.close(session, "ended with its connection")
 
-    async def _handle_for_session(self, request: messages.AnyRequest, arrived_at: float) -> dict[str, Any] | None:
+    async def _handle_for_session(
+        self, request: messages.AnyRequest, arrived_at: float, send: Send
+    ) -> dict[str, Any] | None:
         assert not isinstance(request, messages.Open)
         engine = self._engine
         if isinstance(request, messages.Close) and await engine.dismiss(session_key(self._owner, request.session)):
@@ -70,6 +78,13 @@ class SessionRequests:
         match request:
             case messages.Step():
                 return await self._step(session, request, arrived_at)
+            case messages.Rollout():
+                await self.rollouts.run(session, request, arrived_at, send)
+                return None
+            case messages.Cancel():
+                self.rollouts.cancel(session, arrived_at)
+            case messages.Encode():
+                return await self._encode(session, request)
             case messages.Input():
                 await self._push(session, request)
                 return None
@@ -82,8 +97,7 @@ class SessionRequests:
             case messages.Reset():
                 await self._reset(session, request)
             case messages.Fork():
-                child = await self._made_by(request.token) or await engine.fork(session, _new_id(request.token))
-                return self._status(self._use(child))
+                return await self._fork(session, request)
             case messages.Mark():
                 await actions.mark(engine, session, request.mark, keep=request.type == "mark", token=request.token)
             case messages.Rewind():
@@ -109,8 +123,10 @@ class SessionRequests:
 
     async def _step(self, session: Session, request: messages.Step, arrived_at: float) -> dict[str, Any]:
         control = request.control
-        async with self._step_inputs(request.inputs, session.mode) as inputs:
+        given = request.inputs | inputs_for_outputs(request.outputs, session.mode)
+        async with self._step_inputs(given, session.mode) as inputs:
             step = Step(inputs, inputs.get("prompt", request.prompt), request.step, request.token, repeatable=True)
+            step.outputs = request.outputs
             if control is not None:
                 step.plan = read_plan(control, session.mode)
                 step.deadline = None if control.deadline is None else arrived_at + control.deadline
@@ -123,6 +139,31 @@ class SessionRequests:
             for stage in ("queue_ms", "total_ms"):
                 chunk["timing"][stage] = chunk["timing"].get(stage, 0) + waited_ms
         return chunk
+
+    async def _fork(self, parent: Session, request: messages.Fork) -> dict[str, Any]:
+        seeds: Sequence[int | None] = request.seeds or [None for _ in range(request.count or 1)]
+        count = request.count or len(seeds)
+        if len(seeds) != count:
+            raise bad_input("seeds", f"expected one for each of the {count} forks; got {len(seeds)}")
+        tokens = [
+            f"{request.token}/{number}" if request.token is not None and number else request.token
+            for number in range(count)
+        ]
+        by_id = dict(zip(map(_new_id, tokens), seeds, strict=True))
+        children = await actions.fork(self._engine, parent, by_id, request.temporary)
+        statuses = [self._status(self._use(child)) for child in children]
+        is_one = request.count is None and request.seeds is None
+        return statuses[0] if is_one else {"type": "sessions", "sessions": statuses}
+
+    async def _encode(self, session: Session, request: messages.Encode) -> dict[str, Any]:
+        """The picture is scaled as a start image would be."""
+        mode = session.mode
+        if not {"frames", "latents"} <= mode.outputs.keys():
+            raise ServiceError(Code.UNSUPPORTED, f"{session.model.name} gives no latents, so it encodes no pictures")
+        scaling = mode.start["image"].scaling if "image" in mode.start else "lanczos"
+        field = Field(kind="image", shape=mode.outputs["frames"].shape, required=True, any_size=True, scaling=scaling)
+        async with validated({"image": request.image}, {"image": field}, self._socket, is_step=False) as inputs:
+            return {"type": "latents", "latents": await actions.encode(self._engine, session, inputs["image"])}
 
     def _step_inputs(self, given: Mapping[str, Any], mode: Mode) -> AbstractAsyncContextManager[Inputs]:
         refuse_unknown(given, [*mode.inputs, *mode.ignored])

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Coroutine, Hashable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 from weakref import WeakValueDictionary
@@ -55,25 +56,36 @@ class _Connection:
             async with asyncio.TaskGroup() as answers:
                 async for data in self._socket:
                     await self._room.acquire()
-                    answering = answers.create_task(self._answer(data))
+                    answering = asyncio.gather(*map(answers.create_task, self._answers_to(data)))
                     answering.add_done_callback(lambda _: self._room.release())
+                self._requests.rollouts.disconnect()
         finally:
             await self._requests.disconnect()
 
-    async def _answer(self, data: bytes | str) -> None:
+    def _answers_to(self, data: bytes | str) -> list[Coroutine[Any, Any, None]]:
+        """One for each request in the message."""
         arrived_at = time.monotonic()
         message: dict[str, Any] = {}
         try:
             message = self._socket.unpack(data)
+            return [self._answer(each, arrived_at) for each in messages.read_batch(message)]
+        except Exception as error:
+            return [self._refuse(error, error.raw if isinstance(error, MessageError) else message)]
+
+    async def _answer(self, message: dict[str, Any], arrived_at: float) -> None:
+        send = partial(self._send, request=message)
+        try:
             request = messages.read_request(message)
             async with self._in_order(request):
-                reply = await self._requests.handle(request, arrived_at)
-                if reply is not None:
-                    await self._send(reply, message)
+                if (reply := await self._requests.handle(request, arrived_at, send)) is not None:
+                    await send(reply)
         except Exception as error:
-            refusal = {"type": "error", **as_service_error(error).as_map()}
-            self._engine.metrics.refusals.labels(refusal["code"]).inc()
-            await self._send(refusal, error.raw if isinstance(error, MessageError) else message)
+            await self._refuse(error, message)
+
+    async def _refuse(self, error: Exception, message: dict[str, Any]) -> None:
+        refusal = {"type": "error", **as_service_error(error).as_map()}
+        self._engine.metrics.refusals.labels(refusal["code"]).inc()
+        await self._send(refusal, message)
 
     @contextlib.asynccontextmanager
     async def _in_order(self, request: messages.AnyRequest) -> AsyncIterator[None]:
@@ -81,7 +93,7 @@ class _Connection:
 
         They do not overtake a reset, a rewind or a stream that replaces an earlier one, which would discard them.
         """
-        if isinstance(request, messages.Open | messages.Ack):
+        if isinstance(request, messages.Open | messages.Ack | messages.Cancel):
             yield
             return
         is_restart = isinstance(request, messages.Reset | messages.Rewind | messages.Stream)

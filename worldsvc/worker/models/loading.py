@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,10 +11,8 @@ from torch import nn
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.offload import Offload
 from worldsvc.protocol.description import Description
-from worldsvc.sdk.adapter import Adapter, Model, Step, Values
+from worldsvc.sdk.adapter import Adapter, Model, Values
 from worldsvc.settings import Settings
-from worldsvc.slices import Slices
-from worldsvc.state import SessionStateManager
 from worldsvc.worker.models.accelerating import accelerate, compile_and_record
 from worldsvc.worker.models.dummy_inputs import dummy_inputs
 from worldsvc.worker.models.sharding import RankShare
@@ -26,12 +23,6 @@ class LoadedModel:
     description: Description
     model: Model
     fingerprint: str  # A stored session can continue on any model with the same fingerprint.
-
-    def rehearse(self, items: dict[str, Any], mode: str, prompt: str) -> Slices[None]:
-        """A dry run: take one step from a copy of a session's items, and discard the result."""
-        step = Step("rehearsal", SessionStateManager(), mode)
-        step.manager.get_or_create_session(step.session_id).replace(items)
-        yield from self.model.step(step, self.blank_inputs(mode, prompt))
 
     def blank_inputs(self, mode: str, prompt: str) -> Values:
         return {**dummy_inputs(self.description.modes[mode].inputs), "prompt": prompt}

@@ -29,7 +29,7 @@ class Task:
     owner: str  # The key of its session or job.
     work: Slices[None]
     timing: Timing = field(default_factory=Timing)
-    before_slice: Callable[[], None] = lambda: None
+    before_slice: Callable[[int], None] = lambda _: None  # It is told how many tasks the slice is for.
     run_batch: Callable[[Attempt], Slices[Any]] = lambda attempt: attempt()  # For a batch that it leads.
     pause: Pause = Turn.TAKE  # What it last yielded. With None, it begins without a turn.
     deadline: float | None = None  # On the scheduler's clock.
@@ -94,7 +94,7 @@ class Lane:
             task.has_begun = True
             task.timing.begin_slice(self._clock, start, has_turn=True)
             task.timing.was_batched |= len(tasks) > 1
-        tasks[0].before_slice()
+        tasks[0].before_slice(len(tasks))
         if len(tasks) == 1:
             tasks[0].advance()
         else:

@@ -9,7 +9,8 @@ from worldsvc.state.ledger import Holding
 from worldsvc.state.session import MARKS
 from worldsvc.storage.records import Change, Snapshot
 from worldsvc.timing import Timing
-from worldsvc.worker.sessions.changes import ChangeRunner, check_outputs, check_state
+from worldsvc.worker.sessions.changes import ChangeRunner
+from worldsvc.worker.sessions.checks import check_outputs, check_state
 from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.restoring import Restorer

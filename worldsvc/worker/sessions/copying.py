@@ -17,6 +17,7 @@ from worldsvc.worker.memory.limits import available_memory
 from worldsvc.worker.models.loading import LoadedModel
 from worldsvc.worker.scheduling.scheduler import CancelledError
 from worldsvc.worker.sessions.background import Background
+from worldsvc.worker.sessions.branches import Branch
 from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import WorkerSession, model_of
 from worldsvc.worker.sessions.restoring import Restorer
@@ -66,7 +67,7 @@ class Copier:
             return
         child.state.replace(parent.state.items())
         self._manager.commit(child.key)
-        if self._persists and not parent.loaded.model.replays_cheaply:
+        if self._persists and not parent.loaded.model.replays_cheaply and not metadata.transient:
             # After a restart, two snapshots still share their tensors. Two replayed journals do not.
             for session in (parent, child) if self._store.journal_length(parent.key) else ():
                 self._snapshots.start(session)
@@ -136,7 +137,7 @@ class Copier:
             yield from self._room.reserve(session.key, lambda: peak_bytes - own)
             if session.tier == "device":  # It may have been moved away while it waited for room.
                 yield Turn.TAKE
-                yield from loaded.rehearse(session.state.items(), mode, prompt)
+                yield from Branch(loaded.model, mode, session.state.items()).rehearse(loaded.blank_inputs(mode, prompt))
         except CancelledError:
             raise
         except ServiceError:  # Too little room, or refused blank inputs, is not the file's fault.

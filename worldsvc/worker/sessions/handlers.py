@@ -12,7 +12,7 @@ import torch
 
 from worldsvc.ipc import sessions as requests
 from worldsvc.ipc.messages import Done, Measurements
-from worldsvc.ipc.sessions import Imported, StepOutput
+from worldsvc.ipc.sessions import Encoded, Futures, Imported, StepOutput
 from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.settings import Settings
@@ -29,11 +29,13 @@ from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.models.loading import LoadedModel
 from worldsvc.worker.sessions.background import Background
 from worldsvc.worker.sessions.changes import ChangeRunner
+from worldsvc.worker.sessions.checks import check_outputs
 from worldsvc.worker.sessions.committing import Committer
 from worldsvc.worker.sessions.copying import Copier
 from worldsvc.worker.sessions.files import SessionFiles
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession, model_of
 from worldsvc.worker.sessions.restoring import Restorer
+from worldsvc.worker.sessions.rollouts import PendingRollout, Rollouts
 from worldsvc.worker.sessions.room import Room
 from worldsvc.worker.sessions.snapshots import Snapshots, Spawn
 from worldsvc.worker.sessions.steps import PendingStep
@@ -80,6 +82,7 @@ class SessionHandlers:
         self._restorer = Restorer(manager, room, tiers, files, background, runner, persists)
         self._committer = Committer(manager, room, tiers, files, snapshots, runner, self._restorer, persists)
         self._copier = Copier(manager, room, tiers, files, background, snapshots, self._restorer, persists)
+        self._rollouts = Rollouts(manager, room, self._restorer, 1 if divide else settings.max_batch)
         for key, stored in self.store.scan():
             self._add_stored(key, stored)
 
@@ -99,8 +102,27 @@ class SessionHandlers:
 
     def step(self, request: requests.RunStep, timing: Timing, pending: PendingStep | None = None) -> Slices[StepOutput]:
         pending = pending or PendingStep(request, tell=lambda _: None, reduces_on_device=True)
-        session = yield from self._change(request, Change(metadata=request.after, op="step"), timing, pending)
-        return replace(self._step_output(session, timing), device_seconds=session.report_cost(timing))
+        change = Change(metadata=request.after, op="step", outputs=request.outputs)
+        session = yield from self._change(request, change, timing, pending)
+        seconds = session.report_cost(timing)
+        # With a choice of outputs it may have left work out, and so says nothing of what a stream would cost.
+        return replace(self._step_output(session, timing), device_seconds=seconds if request.outputs is None else None)
+
+    def roll_out(self, request: requests.RunRollout, timing: Timing, rollout: PendingRollout) -> Slices[Futures]:
+        with self._operation(request.session) as session:
+            session.use()
+            yield from self._undo_unanswered_change(session, request.session)
+            outputs = yield from self._rollouts.run(session, rollout, timing)
+        check_outputs(outputs)
+        return Futures(len(request.plans), outputs, self._measurements(timing))
+
+    def encode(self, request: requests.EncodeImage, timing: Timing) -> Slices[Encoded]:
+        yield Turn.TAKE
+        return Encoded((yield from self._models[request.session.model].model.encode_image(request.image)))
+
+    def reseed(self, request: requests.Reseed, timing: Timing) -> Slices[Done]:
+        yield from self._change(request, Change(metadata=request.after, op="seed"), timing)
+        return Done()
 
     def set_prompt(self, request: requests.SetPrompt, timing: Timing) -> Slices[Done]:
         yield from self._change(request, Change(metadata=request.after, op="note"), timing)
@@ -224,8 +246,10 @@ class SessionHandlers:
         return Done()
 
     def _step_output(self, session: WorkerSession, timing: Timing) -> StepOutput:
-        measurements = Measurements(**timing.report(), peak_bytes=devices.peak(self.tiers.device))
-        return StepOutput(session.last_outputs or {}, measurements)
+        return StepOutput(session.last_outputs or {}, self._measurements(timing))
+
+    def _measurements(self, timing: Timing) -> Measurements:
+        return Measurements(**timing.report(), peak_bytes=devices.peak(self.tiers.device))
 
     @contextlib.contextmanager
     def _operation(self, metadata: SessionMetadata) -> Iterator[WorkerSession]:

@@ -88,7 +88,7 @@ class WorkerSession(SessionRecord):
 
     def remember(self, change: Change, outputs: dict[str, Any] | None) -> None:
         """Keep what a change leaves besides the state."""
-        if change.op not in ("note", "mark"):
+        if change.op not in ("note", "seed", "mark"):
             self.last_outputs = outputs
         if change.op == "open":
             self.start_inputs = change.inputs

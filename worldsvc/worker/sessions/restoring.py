@@ -96,7 +96,7 @@ def _needed(changes: list[Change]) -> list[tuple[Change, int]]:
         needed.append((change, following))
         if change.op == "step":
             following += 1
-        elif change.op != "note":
+        elif change.op not in ("note", "seed"):
             following = 0
             is_undone = change.op != "mark"
     return needed[::-1]
