@@ -51,7 +51,7 @@ class Timing:
         self._stage = "prepare"
         self._is_replayed = False
         self._has_turn = False
-        self.was_batched = False
+        self.largest_batch = 1  # That it has been part of.
 
     def enter(self, stage: str) -> None:
         """Count time under `stage` from now on."""
@@ -83,7 +83,8 @@ class Timing:
             self._is_replayed = before
 
     def replayed_seconds(self) -> float:
-        return self._so_far().replayed_seconds
+        """Of a batch's time only its share. Else a large batch would make a snapshot due after every step."""
+        return self._so_far().replayed_seconds / self.largest_batch
 
     def device_seconds(self) -> float:
         """What its turns have cost so far, without those that restored its session."""

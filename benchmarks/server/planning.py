@@ -1,5 +1,8 @@
 """Planning and learning in `tabletop`, through the socket: rollouts against forks, and many environments."""
 
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -12,6 +15,7 @@ from worldsvc.client.gym import RemoteEnv, RemoteVectorEnv
 
 STEPS = 4
 ENV_STEPS = 8
+STREAM_CHUNKS = 20
 
 
 def run(machine: Machine) -> Figures:
@@ -25,6 +29,7 @@ def run(machine: Machine) -> Figures:
                 raise SystemExit(f"a rollout's frames differ from the forks' by {levels} levels")
             sides = {name: partial(session.rollout, actions=plans, outputs=[name]) for name in ("latents", "frames")}
             planning = machine.alternate(sides | {"forks": partial(by_forks, session, plans)})
+            rates = [stream_rate(client, start, sides.get(name)) for name in (None, "frames")]
         envs = {"many": RemoteVectorEnv(client, start, environments), "one": RemoteEnv(client, start)}
         for env in envs.values():
             env.reset(seed=0)
@@ -43,6 +48,7 @@ def run(machine: Machine) -> Figures:
     for title, (ours, theirs, target) in rows.items():
         print(f"{title:42}{spread(ours):26}{spread(theirs):26}{ratio(ours, theirs):5.1f}x{target:7}x")
     print(f"A rollout's frames differ from the forks' by at most {levels} of 255 levels.")
+    print("A stream at 10 frames a second gets {:.1f} alone, and {:.1f} beside rollouts with frames.".format(*rates))
     return {title: ratio(ours, theirs) for title, (ours, theirs, _) in rows.items()}
 
 
@@ -52,6 +58,20 @@ def by_forks(session: Session, plans: np.ndarray) -> np.ndarray:
         with session.fork() as fork:
             futures.append([fork.step(actions=actions).frames for actions in plan])
     return np.array(futures)
+
+
+def stream_rate(client: Client, start: np.ndarray, meanwhile: Callable[[], object] | None) -> float:
+    with client.open(image=start) as session, session.stream(fps=10) as stream, ThreadPoolExecutor(1) as pool:
+        stream.push(actions=np.zeros((4, 2)))
+        next(stream)
+        started = time.perf_counter()
+        reading = pool.submit(
+            lambda: (sum(len(next(stream).frames) for _ in range(STREAM_CHUNKS)), time.perf_counter())
+        )
+        while meanwhile and not reading.done():
+            meanwhile()
+        frames, ended = reading.result()
+    return frames / (ended - started)
 
 
 def play(env: RemoteEnv | RemoteVectorEnv) -> None:

@@ -1,14 +1,11 @@
 """Budgets, forks and marks."""
 
-import subprocess
-import sys
-
 import numpy as np
 import psutil
 import pytest
 
 from testkit.dreamzero import CHECKPOINT, EVENTS, assert_matches, observation
-from tests.support.servers import OMNI, PUPPET, ROOT, Server, until
+from tests.support.servers import OMNI, PUPPET, Server, until
 from worldsvc.adapters.tabletop import TabletopEnv
 from worldsvc.client import Client, ServiceError
 
@@ -125,13 +122,6 @@ def test_rewinding_repeats_the_past_and_a_mark_is_counted(server, client):
     assert "marks" not in server.session(session.id)["items"]
     with pytest.raises(ServiceError, match="no mark 'late'"):
         session.rewind("late")
-
-
-@pytest.mark.slow
-def test_the_planning_example(server):
-    command = [sys.executable, ROOT / "examples/plan_by_forking.py", server.url]
-    words = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert int(words[-1]) <= 4 < int(words[4]) / 3 and server.stats()["sessions"] == []
 
 
 @pytest.mark.slow

@@ -43,13 +43,22 @@ class Player:
         return self._client.open(self._name, seed=seed, **random_inputs(required, seed))
 
     def step(self, session, index):
-        inputs = observation(index) if self._model.family == "dreamzero" else random_inputs(self._mode.inputs, index)
-        chunk = session.step(**inputs | ({} if self._model.family == "matrix_game" else {"prompt": PROMPTS[index]}))
+        chunk = session.step(**self._inputs(index))
         return chunk.actions if chunk.frames is None else chunk.frames
+
+    def foresee(self, session, index):
+        """What that step will give, from a rollout."""
+        inputs = {name: each if isinstance(each, str) else [[each]] for name, each in self._inputs(index).items()}
+        (futures,) = session.rollout(steps=1, **inputs).values()
+        return futures[0, 0]
+
+    def _inputs(self, index):
+        inputs = observation(index) if self._model.family == "dreamzero" else random_inputs(self._mode.inputs, index)
+        return inputs | ({} if self._model.family == "matrix_game" else {"prompt": PROMPTS[index]})
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_moves_a_fork_and_a_killed_worker_change_no_number(family, tmp_path):
+def test_moves_a_fork_a_rollout_and_a_killed_worker_change_no_number(family, tmp_path):
     arguments = [*FAMILIES[family](tmp_path), "--device", "cuda"]
     with Server(*arguments) as server, Client(server.url) as client:
         player, expected, largest = Player(client), [], 0
@@ -67,6 +76,8 @@ def test_moves_a_fork_and_a_killed_worker_change_no_number(family, tmp_path):
         for index, numbers in enumerate(expected):
             if index == 2:
                 sessions.append(sessions[0].fork())
+            if index == 3:
+                np.testing.assert_array_equal(player.foresee(sessions[0], index), numbers)
             if index == 4:
                 server.kill_worker()
             for session in sessions:

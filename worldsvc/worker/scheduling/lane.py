@@ -93,7 +93,7 @@ class Lane:
         for task in tasks:
             task.has_begun = True
             task.timing.begin_slice(self._clock, start, has_turn=True)
-            task.timing.was_batched |= len(tasks) > 1
+            task.timing.largest_batch = max(task.timing.largest_batch, len(tasks))
         tasks[0].before_slice(len(tasks))
         if len(tasks) == 1:
             tasks[0].advance()

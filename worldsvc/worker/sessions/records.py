@@ -84,7 +84,7 @@ class WorkerSession(SessionRecord):
         unreported = 0 if self.last_step is None else self.last_step.device_seconds() - self.reported_seconds
         self.last_step = step
         self.reported_seconds = step.device_seconds()
-        return None if step.was_batched else max(self.reported_seconds + unreported, 0)
+        return None if step.largest_batch > 1 else max(self.reported_seconds + unreported, 0)
 
     def remember(self, change: Change, outputs: dict[str, Any] | None) -> None:
         """Keep what a change leaves besides the state."""

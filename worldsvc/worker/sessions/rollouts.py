@@ -1,5 +1,6 @@
 """Trying many plans from a session's present, on branches that are thrown away."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ from worldsvc.ipc.sessions import RunRollout
 from worldsvc.protocol.arrays import stack_padded
 from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.slices import Slices, Turn
-from worldsvc.state import SessionStateManager
+from worldsvc.state import SessionStateManager, device_bytes
 from worldsvc.timing import Timing
 from worldsvc.worker.scheduling.lock_step import LockStep
 from worldsvc.worker.sessions.branches import Branch
@@ -57,65 +58,87 @@ class Rollouts:
 
     def _run_groups(self, session: WorkerSession, rollout: PendingRollout, timing: Timing) -> Slices[Arrays]:
         request = rollout.request
-        kind = session.metadata.model, session.metadata.mode
-        model = session.loaded.model
-        branch_bytes = max(model.session_bytes(kind[1], inputs) for inputs in _unlike(request.plans))
-        lock_step: LockStep[Arrays] = LockStep()
+        branch_bytes = _most_bytes(session, request.plans)
         futures: list[Arrays] = []
         while left := len(request.plans) - len(futures):
-            most = min(left, self._max_batch) if kind in self._batching and rollout.tries == 1 else 1
-            size = yield from self._reserve(session, branch_bytes, most, timing)
-            futures += yield from _run_group(session, request, range(len(futures), len(futures) + size), lock_step)
-            if lock_step.has_met_an_offer:
-                self._batching.add(kind)
+            may_batch = _kind(session) in self._batching and rollout.tries == 1
+            size = yield from self._reserve(
+                session, branch_bytes, min(left, self._max_batch) if may_batch else 1, timing
+            )
+            candidates = range(len(futures), len(futures) + size)
+            futures += yield from self._run_group(session, request, candidates, branch_bytes)
             self._room.release(session.key)
         return _stack(futures, axis=1)
 
     def _reserve(self, session: WorkerSession, branch_bytes: int, most: int, timing: Timing) -> Slices[int]:
-        """Returns how many branches have room. Only the first may move other sessions out, as a fork's step would."""
+        """Returns how many branches have room. Only the first may move other sessions out, as a fork's step would.
+
+        A short plan replaces only part of the state. So a branch that has no room for all of it gets what there is.
+        """
         manager = self._manager
+        device = manager.device
+
+        def one_branch() -> int:
+            return min(branch_bytes, manager.budgets[device] - manager.held_by(session.key, device))
+
         while True:
             yield from self._restorer.restore(session, timing)
-            yield from self._room.reserve(session.key, lambda: branch_bytes)
+            yield from self._room.reserve(session.key, one_branch)
             if session.tier == "device":  # Else it was moved away while it waited for room.
                 break
-        spare = int(_SHARE_OF_FREE * max(manager.free(manager.device), 0))
+        spare = int(_SHARE_OF_FREE * max(manager.free(device), 0))
         size = min(most, 1 + spare // max(branch_bytes, 1))
-        yield from self._room.reserve(session.key, lambda: size * branch_bytes)
+        yield from self._room.reserve(session.key, lambda: size * one_branch())
         timing.enter("rollout")
         return size
 
+    def _run_group(
+        self, session: WorkerSession, request: RunRollout, candidates: range, branch_bytes: int
+    ) -> Slices[list[Arrays]]:
+        """Each candidate's outputs, as [steps, ...]."""
+        model = session.loaded.model
+        branches = {number: Branch(model, session.metadata.mode, session.state.items()) for number in candidates}
+        if request.seeds is not None:
+            for number, branch in branches.items():
+                branch.reseed(request.seeds[number])
+        lock_step: LockStep[Arrays] = LockStep()
+        steps = len(request.plans[0])
+        kept = []
+        for step in range(steps):
+            self._check_growth(session, branches[candidates[0]], branch_bytes, step)
+            yield Turn.GIVE_WAY  # So a live step waits for one step of the group, and not for the whole rollout.
+            is_kept = step == steps - 1 or not request.last_only
+            outputs = request.outputs if is_kept else []
+            stepping = [branch.step(request.plans[number][step], outputs) for number, branch in branches.items()]
+            results = yield from lock_step.run(stepping)
+            if is_kept:
+                kept.append(results)
+        if lock_step.has_met_an_offer:
+            self._batching.add(_kind(session))
+        return [_stack(of_candidate, axis=0) for of_candidate in zip(*kept, strict=True)]
 
-def _run_group(
-    session: WorkerSession, request: RunRollout, candidates: range, lock_step: LockStep[Arrays]
-) -> Slices[list[Arrays]]:
-    """Each candidate's outputs, as [steps, ...]."""
-    branches = {
-        number: Branch(session.loaded.model, session.metadata.mode, session.state.items()) for number in candidates
-    }
-    if request.seeds is not None:
-        for number, branch in branches.items():
-            branch.reseed(request.seeds[number])
-    steps = len(request.plans[0])
-    kept = []
-    for step in range(steps):
-        yield Turn.GIVE_WAY  # So a live step waits for one step of the group, and not for the whole rollout.
-        is_kept = step == steps - 1 or not request.last_only
-        outputs = request.outputs if is_kept else []
-        stepping = [branch.step(request.plans[number][step], outputs) for number, branch in branches.items()]
-        results = yield from lock_step.run(stepping)
-        if is_kept:
-            kept.append(results)
-    return [_stack(of_candidate, axis=0) for of_candidate in zip(*kept, strict=True)]
+    def _check_growth(self, session: WorkerSession, branch: Branch, branch_bytes: int, steps: int) -> None:
+        """Of a branch that has less room than it may come to need. One step's new state is working memory."""
+        device = self._manager.device
+        reserved = self._manager.reserved(device, session.key)
+        if reserved >= branch_bytes:
+            return
+        own = device_bytes([session.state, branch.items()]).get(device, 0) - self._manager.held_by(session.key, device)
+        if own > reserved:
+            problem = f"after {steps} steps a candidate holds {own} bytes on {device}, and {reserved} are left for it"
+            raise ServiceError(Code.OVER_BUDGET, f"{problem}; plan fewer steps, or see --memory-budget")
 
 
-def _unlike(plans: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """One step's inputs for each set of texts, flags and shapes. Others like it need as many bytes."""
-    forms = {}
-    for plan in plans:
-        for inputs in plan:
-            forms[tuple((name, getattr(value, "shape", value)) for name, value in inputs.items())] = inputs
-    return list(forms.values())
+def _kind(session: WorkerSession) -> tuple[str, str]:
+    return session.metadata.model, session.metadata.mode
+
+
+def _most_bytes(session: WorkerSession, plans: list[list[dict[str, Any]]]) -> int:
+    """What a branch may come to hold. That is the same for inputs with the same texts, flags and shapes."""
+    by_form = {}
+    for inputs in itertools.chain(*plans):
+        by_form[tuple((name, getattr(value, "shape", value)) for name, value in inputs.items())] = inputs
+    return max(session.loaded.model.session_bytes(session.metadata.mode, inputs) for inputs in by_form.values())
 
 
 def _stack(results: Sequence[Arrays], axis: int) -> Arrays:
