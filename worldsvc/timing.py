@@ -51,7 +51,7 @@ class Timing:
         self._stage = "prepare"
         self._is_replayed = False
         self._has_turn = False
-        self.largest_batch = 1  # That it has been part of.
+        self.largest_batch = 1  # The largest that this operation has been part of.
 
     def enter(self, stage: str) -> None:
         """Count time under `stage` from now on."""

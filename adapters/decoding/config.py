@@ -27,7 +27,7 @@ class DecoderConfig:
             return None if self.taehv is None else Taehv(self.taehv)
 
     @property
-    def kept_frames(self) -> int:
+    def most_kept_frames(self) -> int:
         """The most latent frames that a session keeps to rebuild its cache from, which it does when it skips them."""
         wan = self.vae.decoder_memory(exact_taps=False) if "wan" in self.names else 0
         return 1 + max(wan, 0 if self.taehv is None else Taehv.decoder_memory)

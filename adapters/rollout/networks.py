@@ -50,7 +50,7 @@ class RolloutNetworks(nn.Module):
         """The most numbers in each item of a `DecoderState`. A chunk's decoding may be deferred."""
         return {
             "vae_decoder_cache": self.decoders.cache_elements(*options.size[::-1]),
-            "decoder_latents": (self.decoders.kept_frames + options.chunk) * self.sizes(options.size).latent,
+            "decoder_latents": (self.decoders.most_kept_frames + options.chunk) * self.sizes(options.size).latent,
         }
 
     def chunk_flops(self, options: RolloutOptions, context_tokens: int, committed_frames: int) -> int:

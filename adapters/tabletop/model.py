@@ -100,7 +100,7 @@ def session_items(config: TabletopConfig, mode: str, itemsize: int, prompt_token
     }
     if mode == "play":
         elements["vae_decoder_cache"] = decoder
-        elements["decoder_latents"] = _decoder_config(config).kept_frames * LATENT_CHANNELS * GRID**2
+        elements["decoder_latents"] = _decoder_config(config).most_kept_frames * LATENT_CHANNELS * GRID**2
     else:
         elements["vae_encoder_cache"] = encoder
         elements["text_context"] = config.transformer.text_elements(prompt_tokens, 0)

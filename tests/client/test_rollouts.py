@@ -1,10 +1,11 @@
-"""Choosing outputs, rollouts and forks in numbers, through a real server."""
+"""Choosing outputs, rollouts and many forks at once, through a real server."""
 
 import asyncio
 import itertools
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from tests.support.workers import LocalWorker
 from tests.support.worlds import PICTURE
 from worldsvc.adapters.tabletop import TabletopEnv
 from worldsvc.client import AsyncClient, Client, ServiceError
+from worldsvc.engine.rollouts import Rollout
 from worldsvc.ipc.sessions import RunRollout
+from worldsvc.protocol.description import Description
 from worldsvc.worker.models.discovery import find_adapters
 
 SCENE = TabletopEnv().reset(seed=0)[0]["image"]
@@ -171,9 +174,34 @@ def test_a_bad_rollout_is_refused_and_names_the_axis_or_the_limit(session, argum
         session.rollout(**arguments)
 
 
+def test_it_moves_an_idle_session_out_of_its_way_and_never_a_stream():
+    actions = np.ones((4, 2))
+    with Server("tabletop", "--memory-budget=cpu=3600KiB") as server, Client(server.url) as client:  # For two sessions.
+        session, other = client.open(image=SCENE), client.open(image=SCENE)
+        for _ in range(5):
+            session.step(actions=actions)
+            other.step(actions=actions)
+        with other.stream(fps=10) as stream:
+            stream.push(actions=actions)
+            next(stream)
+            session.rollout(actions=plans(4, 16), outputs=["latents"])
+            assert not any(server.stats()["workers"][0]["moves"].values())
+        other.step(actions=actions)
+        session.rollout(actions=plans(1, 16), outputs=["latents"])
+        assert server.session(other.id)["tier"] == "disk"
+
+
 def test_a_streaming_session_is_refused(session):
     with session.stream(), pytest.raises(ServiceError, match="the session is streaming"):
         session.rollout(actions=plans(1, 1))
+
+
+def test_a_policys_frames_count_towards_the_limit_though_its_steps_have_none(client):
+    mode = Description.model_validate(client.models[0]).modes["policy"]
+    engine = SimpleNamespace(time_budget=SimpleNamespace(costs=SimpleNamespace(frames=lambda session: 1)))
+    rollout = Rollout(SimpleNamespace(mode=mode), [[{}]], None, ["frames"], last_only=False)
+    chunk = client.open("policy").step(image=SCENE, state=[0, 0], outputs=["frames"])
+    assert rollout._step_bytes(engine) == chunk.frames.nbytes
 
 
 @pytest.mark.slow

@@ -90,6 +90,49 @@ def test_bad_actions_and_a_bad_reward_are_named(client):
         envs.step(np.zeros((2, 4, 2)))
 
 
+def test_after_a_step_that_failed_for_one_all_need_a_reset(client):
+    envs = RemoteVectorEnv(client, draw, 3)
+    first, _ = envs.reset(seed=np.int64(3))
+    actions = np.zeros((3, 4, 2))
+    actions[1] = np.nan
+    with pytest.raises(ServiceError, match="in environment 1"):
+        envs.step(actions)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        envs.step(np.zeros((3, 4, 2)))
+    np.testing.assert_array_equal(envs.reset(seed=3)[0], first)
+    assert envs.step(np.zeros((3, 4, 2)))[4]["_frames"].all()
+
+
+def test_starts_that_do_not_fit_in_one_message_leave_in_several(server, client):
+    start = np.zeros((2160, 3840, 3), np.uint8)
+    assert 3 * start.nbytes > client._client._connection.hello["limits"]["message_bytes"]
+    RemoteVectorEnv(client, start, 3).reset()
+    assert len(server.stats()["sessions"]) == 3
+
+
+@pytest.mark.parametrize("change", ["step", "reset", "close"])
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_forked_process_does_not_go_on_from_what_its_parent_has_changed(client, is_vector, change):
+    def step_late():
+        assert has_changed.wait(30)
+        with pytest.raises(gymnasium.error.ResetNeeded, match="the parent process has changed"):
+            env.step(action)
+        env.reset()
+        env.step(action)
+
+    env = RemoteVectorEnv(client, draw, 2) if is_vector else RemoteEnv(client, draw)
+    action = env.action_space.sample()
+    env.reset()
+    context = multiprocessing.get_context("fork")
+    has_changed = context.Event()
+    child = context.Process(target=step_late, daemon=True)
+    child.start()
+    {"step": partial(env.step, action), "reset": env.reset, "close": env.close}[change]()
+    has_changed.set()
+    child.join(60)
+    assert child.exitcode == 0
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("model", ["templerun", "lingbot"])
 def test_a_games_actions_are_its_keys_and_its_mouse(worlds, model):
@@ -108,6 +151,7 @@ def test_a_forked_process_goes_on_by_itself_and_leaves_its_parents_alone(server,
         return observations
 
     envs = RemoteVectorEnv(client, draw, 2)
+    envs.reset()
     envs.reset(seed=0)
     actions = envs.action_space.sample()
     in_a_child(client.close)

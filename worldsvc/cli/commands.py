@@ -263,7 +263,7 @@ def replay(
     recording: Annotated[Path, typer.Argument(help="A folder that Client.record wrote.")],
     url: Annotated[str, typer.Option(help="The server's address.")] = "ws://127.0.0.1:8000",
     api_key: Annotated[str | None, typer.Option(envvar="WORLDSVC_CLIENT_KEY", help="If the server has keys.")] = None,
-    model: Annotated[str | None, typer.Option(help="In the place of the recorded one.")] = None,
+    model: Annotated[str | None, typer.Option(help="Replaces the recorded model.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="For actions and other numbers.")] = 1e-4,
     levels: Annotated[int, typer.Option(min=0, help="For frames, in levels of 255.")] = 1,
 ) -> None:

@@ -17,12 +17,14 @@ from worldsvc.client.files import refusal
 from worldsvc.client.recording.recorder import Recorder
 from worldsvc.protocol.codec import pack, unpack
 from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.protocol.messages import MAX_TOGETHER
 
 Message: TypeAlias = dict[str, Any]
 Inbox: TypeAlias = Callable[[Message | Exception], None]
 
 T = TypeVar("T")
 
+_BATCH_OVERHEAD = 64  # Bytes, around the requests.
 _PATH = "/v1/session"
 _inherited: list[object] = []  # What a parent process's connections hold. Collecting it here would close their files.
 
@@ -38,6 +40,13 @@ class Position:
     def update(self, status: Message) -> None:
         self.next_step = status["next_step"]
         self.epoch = status["epoch"]
+
+
+class _Gathered(NamedTuple):
+    """A request that waits to leave in a batch."""
+
+    message: Message
+    data: bytes
 
 
 class _Unanswered(NamedTuple):
@@ -65,7 +74,7 @@ class Connection:
         self.recorders: dict[str, Recorder] = {}
         self._waiting: dict[int, _Unanswered] = {}
         self._sends: set[asyncio.Task[None]] = set()
-        self._batch: list[Message] | None = None  # While `together` gathers requests.
+        self._batch: list[_Gathered] | None = None  # While `together` gathers requests.
 
     async def open(self) -> None:
         async with self.within(None, "connecting"):
@@ -106,20 +115,22 @@ class Connection:
             if self._batch is None:
                 await self.send(unanswered.data)
             else:
-                self._batch.append(_message(kind, fields))
+                self._batch.append(_Gathered(_message(kind, fields), unanswered.data))
             return _raise_if_error(await unanswered.reply)
         finally:
             del self._waiting[number]
 
     async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-        """Run calls whose first requests leave as one message. An error is raised once all have ended."""
-        batch: list[Message] = []
+        """Run calls whose first requests leave in as few messages as fit. An error is raised once all have ended."""
+        batch: list[_Gathered] = []
         self._batch = batch
         tasks = [asyncio.create_task(call) for call in calls]
         try:
             await asyncio.sleep(0)  # Each runs up to its request.
             self._batch = None
-            await self.send(self.encode("batch", requests=batch))
+            for part in _parts(batch, self.hello["limits"]["message_bytes"] - _BATCH_OVERHEAD):
+                messages = [each.message for each in part]
+                await self.send(part[0].data if len(part) == 1 else self.encode("batch", requests=messages))
             await asyncio.gather(*tasks, return_exceptions=True)
             return [task.result() for task in tasks]
         finally:
@@ -257,6 +268,19 @@ class Connection:
         if message["type"] != "error" and (recorder := self.recorders.get(message.get("session", ""))):
             recorder.note_reply(unanswered.data, message)
         unanswered.reply.set_result(message)
+
+
+def _parts(batch: list[_Gathered], limit: int) -> list[list[_Gathered]]:
+    """Runs of requests that have at most `limit` bytes. A larger request is alone."""
+    parts: list[list[_Gathered]] = []
+    nbytes = 0
+    for request in batch:
+        if not parts or nbytes + len(request.data) > limit or len(parts[-1]) == MAX_TOGETHER:
+            parts.append([])
+            nbytes = 0
+        parts[-1].append(request)
+        nbytes += len(request.data)
+    return parts
 
 
 def _message(kind: str, fields: Message) -> Message:

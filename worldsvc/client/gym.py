@@ -7,7 +7,7 @@ import gymnasium
 from numpy.typing import ArrayLike
 
 from worldsvc.client.blocking import Client, Session
-from worldsvc.client.playable import Playable, Start
+from worldsvc.client.playable import Playable, Start, take_over
 from worldsvc.client.vector_env import RemoteVectorEnv
 from worldsvc.media.encoding import Frames
 
@@ -47,7 +47,8 @@ class RemoteEnv(gymnasium.Env[Frames, ArrayLike]):
         if self._session is None:
             raise gymnasium.error.ResetNeeded("call reset() first")
         if self._pid != os.getpid():  # A forked process goes on in a forked session.
-            self._session = self._session.fork()
+            loop = self._client._loop
+            self._session = Session(loop, loop.run(take_over(self._session._session)))
             self._pid = os.getpid()
         chunk = self._session.step(**self._playable.inputs(action))
         assert chunk.frames is not None, "play always gives frames"

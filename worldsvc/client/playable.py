@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import ResetNeeded
 
+from worldsvc.client.asynchronous import AsyncSession
 from worldsvc.client.blocking import Client
 from worldsvc.media.encoding import Frames
 from worldsvc.media.images import fit
@@ -47,6 +49,21 @@ class Playable:
     def _as_row(self, name: str, value: Any) -> Any:
         field = self._controls.get(name, {})
         return np.arange(field["shape"][0]) == value if field.get("one_hot") else value
+
+
+async def take_over(inherited: AsyncSession) -> AsyncSession:
+    """A fork for a forked process to go on in. The parent must not have stepped, reset or closed its session since."""
+    changed = ResetNeeded("the parent process has changed this environment since the fork; call reset()")
+    try:
+        fork = await inherited.fork()
+    except ServiceError as error:
+        if error.code == Code.UNKNOWN_SESSION:
+            raise changed from error
+        raise
+    if (fork._position.epoch, fork._position.next_step) != (inherited._position.epoch, inherited._position.next_step):
+        await fork.close()
+        raise changed
+    return fork
 
 
 def _space(field: dict[str, Any]) -> spaces.Space[Any]:

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from worldsvc.client.asynchronous import AsyncSession
 from worldsvc.client.blocking import Client
-from worldsvc.client.playable import Playable, Start
+from worldsvc.client.playable import Playable, Start, take_over
 from worldsvc.media.encoding import Frames
 from worldsvc.protocol.arrays import stack_padded
+from worldsvc.protocol.errors import ServiceError
 from worldsvc.protocol.messages import MAX_TOGETHER
 
 _Flags = NDArray[np.bool_]
@@ -62,13 +63,14 @@ class RemoteVectorEnv(VectorEnv[Frames, Any, NDArray[Any]]):
         self._chunks: list[Frames] = [np.empty(0, np.uint8)] * num_envs  # Each one's newest frames.
         self._steps = np.zeros(num_envs, int)
         self._has_ended = np.zeros(num_envs, bool)
+        self._needs_reset = np.ones(num_envs, bool)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Frames, dict[str, Any]]:
         """With one `seed`, environment i gets `seed + i`. `options["reset_mask"]` resets only some."""
-        if isinstance(seed, int):
-            super().reset(seed=seed)
+        if isinstance(seed, int | np.integer):
+            super().reset(seed=int(seed))
             seed = range(seed, seed + self.num_envs)
         seeds = self._for_each("seed", [None] * self.num_envs if seed is None else seed, object)
         mask = self._for_each("reset_mask", (options or {}).get("reset_mask", [True] * self.num_envs), bool)
@@ -89,7 +91,12 @@ class RemoteVectorEnv(VectorEnv[Frames, Any, NDArray[Any]]):
         starts = self._draw_starts(self._has_ended)
         restarts = [self._restart(index, *start) for index, start in starts.items()]
         steps = [self._advance(index, each) for index, each in enumerate(inputs) if goes_on[index]]
-        self._client._together(restarts + steps)
+        before = self._steps.copy()
+        try:
+            self._client._together(restarts + steps)
+        except BaseException:
+            self._needs_reset |= (self._steps != before).any()  # Some have stepped, and their rewards are lost.
+            raise
         frames = stack_padded(self._chunks, axis=0)
         rewards = np.where(goes_on, self._for_each("reward", self._reward(frames, actions), float), 0)
         terminated = goes_on & self._for_each("terminated", self._terminated(frames), bool)
@@ -118,9 +125,14 @@ class RemoteVectorEnv(VectorEnv[Frames, Any, NDArray[Any]]):
         self._chunks[index] = first[None]
         self._steps[index] = 0
         self._has_ended[index] = False
+        self._needs_reset[index] = False
 
     async def _advance(self, index: int, inputs: dict[str, Any]) -> None:
-        chunk = await self._sessions[index].step(**inputs)
+        try:
+            chunk = await self._sessions[index].step(**inputs)
+        except ServiceError as error:
+            error.add_note(f"in environment {index}")
+            raise
         assert chunk.frames is not None, "play always gives frames"
         self._chunks[index] = chunk.frames
         self._steps[index] += 1
@@ -128,10 +140,10 @@ class RemoteVectorEnv(VectorEnv[Frames, Any, NDArray[Any]]):
     def _take_over_sessions(self, needed: _Flags) -> None:
         """A forked process goes on in forks of the sessions that it needs, and leaves its parent's alone."""
         indices = np.flatnonzero(needed).tolist()
-        if not self._sessions.keys() >= set(indices):
+        if self._needs_reset[needed].any() or not self._sessions.keys() >= set(indices):
             raise gymnasium.error.ResetNeeded("call reset() first")
         if self._pid != os.getpid():
-            forks = self._client._together([self._sessions[index].fork() for index in indices])
+            forks = self._client._together([take_over(self._sessions[index]) for index in indices])
             self._sessions = dict(zip(indices, forks, strict=True))
             self._pid = os.getpid()
 

@@ -48,7 +48,7 @@ class Registry:
         return [session for session in self.sessions.values() if session.replica is replica]
 
     def check_room(self, owner: str, count: int = 1) -> None:
-        """For so many more sessions."""
+        """Raises unless so many more sessions may be opened."""
         limits = [("the server", len(self.sessions), self._settings.max_sessions)]
         if owner:
             own = sum(session.metadata.owner == owner for session in self.sessions.values())

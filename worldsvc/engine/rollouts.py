@@ -16,6 +16,7 @@ MAX_CANDIDATE_BYTES = 256 << 20  # Of outputs. A part has at least one candidate
 MAX_BYTES = 4 << 30
 _PART_BYTES = 16 << 20
 _PART_CANDIDATES = 64
+_FRAMES_IN_A_LATENT = 4
 
 
 @dataclass
@@ -80,4 +81,6 @@ class Rollout:
             asks_for_frames = self.plans[0][0].get("return_frames", False)
             names = [name for name, field in fields.items() if field.required or (name == "frames" and asks_for_frames)]
         frames = engine.time_budget.costs.frames(self.session)
+        if "latents" in fields and len(fields["latents"].shape) == 4:  # A policy's usual steps have no frames to count.
+            frames = max(frames, _FRAMES_IN_A_LATENT * fields["latents"].shape[1])
         return sum(math.prod(fields[name].shape) * (frames if name == "frames" else 4) for name in names)

@@ -32,7 +32,7 @@ class Plans:
         self._shared = {name: value for name, value in given.items() if isinstance(value, str | int)}
         self._varying = {name: value for name, value in given.items() if name not in self._shared}
         self._shared |= inputs_for_outputs(request.outputs, mode)
-        self._implied = {} if request.prompt is None else {"prompt": request.prompt}
+        self._prompt = {} if request.prompt is None else {"prompt": request.prompt}
         self._candidates, self._steps = _agreed_axes(request, self._varying)
 
     def pixels(self) -> Iterator[int]:
@@ -43,7 +43,7 @@ class Plans:
         plans: list[list[dict[str, Any]]] = [[] for _ in range(self._candidates)]
         for candidate, step, inputs in self._each_step():
             try:
-                plans[candidate].append(self._implied | validate(inputs, self._fields))
+                plans[candidate].append(self._prompt | validate(inputs, self._fields))
             except ServiceError as error:
                 where = f"inputs are [candidates, steps, ...], and this is candidate {candidate}'s step {step}"
                 raise ServiceError(error.code, f"{error.message} ({where})", error.field) from error

@@ -77,7 +77,7 @@ class Recorder:
         self._pushed[request["input"]] = self._pushed[None] | {"inputs": request["inputs"]}
 
     def _write_streamed(self, chunk: _Message, at: float) -> None:
-        """As the step that would give it."""
+        """A stream's chunk is written as the step that would give it."""
         if "frames" in chunk["outputs"]:
             self._parts = [*(self._parts if chunk["offset"] else ()), decode_frames(chunk["outputs"]["frames"])]
             chunk = chunk | {"outputs": chunk["outputs"] | {"frames": np.concatenate(self._parts)}}

@@ -103,7 +103,7 @@ class Replay:
             raise ReplayError(f"line {line} of {TABLE} is not a request that can come there; the first must be `open`")
         if kind == "step" and row.get("index") != self._next_step:
             gap = f"line {line} has step {row.get('index')}, where {self._next_step} is next"
-            raise ReplayError(f"{gap}: the recording lacks steps, as it does when a stream's reader falls behind")
+            raise ReplayError(f"{gap}: the recording lacks steps, as after a timeout or a slow reader of a stream")
         try:
             reply = await self._connection.request(kind, **self._fields(kind, row))
         except (ServiceError, TypeError, ValueError) as error:

@@ -56,9 +56,14 @@ class WorkerSession(SessionRecord):
         return self.is_busy or (self.connected and time.monotonic() - self.used_at < _LIVE_FOR_S)
 
     @property
+    def keeps_time(self) -> bool:
+        """Whether it is streaming now, or its steps have deadlines."""
+        return self.is_timed and self.is_live
+
+    @property
     def is_impatient(self) -> bool:
         """Its next request has use for the host at once: to bring it back, to overtake, or to take newer controls."""
-        return self.tier != "device" or (self.is_timed and self.is_live)
+        return self.tier != "device" or self.keeps_time
 
     @property
     def is_promised(self) -> bool:

@@ -71,24 +71,30 @@ class Rollouts:
         return _stack(futures, axis=1)
 
     def _reserve(self, session: WorkerSession, branch_bytes: int, most: int, timing: Timing) -> Slices[int]:
-        """Returns how many branches have room. Only the first may move other sessions out, as a fork's step would.
+        """Returns how many branches have room. Only the first may move other sessions out, and never a stream.
 
         A short plan replaces only part of the state. So a branch that has no room for all of it gets what there is.
         """
         manager = self._manager
         device = manager.device
 
+        def may_move(other: WorkerSession) -> bool:
+            return not other.keeps_time
+
         def one_branch() -> int:
-            return min(branch_bytes, manager.budgets[device] - manager.held_by(session.key, device))
+            streams = [each for each in manager.records(WorkerSession) if each.keeps_time and each is not session]
+            for_streams = sum(max(each.peak_bytes, manager.held_by(each.key, device)) for each in streams)
+            left = manager.budgets[device] - manager.held_by(session.key, device) - for_streams
+            return min(branch_bytes, max(left, 0))
 
         while True:
             yield from self._restorer.restore(session, timing)
-            yield from self._room.reserve(session.key, one_branch)
+            yield from self._room.reserve(session.key, one_branch, may_move)
             if session.tier == "device":  # Else it was moved away while it waited for room.
                 break
         spare = int(_SHARE_OF_FREE * max(manager.free(device), 0))
         size = min(most, 1 + spare // max(branch_bytes, 1))
-        yield from self._room.reserve(session.key, lambda: size * one_branch())
+        yield from self._room.reserve(session.key, lambda: size * one_branch(), may_move)
         timing.enter("rollout")
         return size
 
@@ -118,7 +124,7 @@ class Rollouts:
         return [_stack(of_candidate, axis=0) for of_candidate in zip(*kept, strict=True)]
 
     def _check_growth(self, session: WorkerSession, branch: Branch, branch_bytes: int, steps: int) -> None:
-        """Of a branch that has less room than it may come to need. One step's new state is working memory."""
+        """Raises if a branch has outgrown a partial reservation. One step's new state is working memory."""
         device = self._manager.device
         reserved = self._manager.reserved(device, session.key)
         if reserved >= branch_bytes:

@@ -38,7 +38,7 @@ class Room:
         self._jobs: set[str] = set()  # Those that have a reservation.
         self.displace_jobs: Callable[[], bool] = lambda: False  # Frees what jobs hold, and says whether any ran.
 
-    def reserve(self, key: str, need: Need) -> Slices[None]:
+    def reserve(self, key: str, need: Need, may_move: MayMove = lambda _: True) -> Slices[None]:
         """Make room on the device. If other operations are in the way, wait for them, and be movable meanwhile."""
         manager = self._manager
         device = manager.device
@@ -51,7 +51,7 @@ class Room:
         while True:
             if session is not None:
                 yield from self.wait_for_move(session)
-            if (yield from self._reserve_or_release(key, need, is_behind)):
+            if (yield from self._reserve_or_release(key, need, lambda other: is_behind(other) and may_move(other))):
                 break
             can_ever_fit = need() <= manager.budgets[device] + manager.held_by(key, device)
             if can_ever_fit and self._displace_if_only_jobs_block(key):
