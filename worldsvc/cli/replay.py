@@ -6,7 +6,7 @@ from pathlib import Path
 
 from worldsvc.client.connection import Connection
 from worldsvc.client.recording import TABLE
-from worldsvc.client.recording.replay import Replay, Report
+from worldsvc.client.replay import Replay, Report
 from worldsvc.protocol.errors import ServiceError, StartupError, brief
 
 _RECONNECT_FOR_S = 120

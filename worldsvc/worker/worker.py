@@ -21,7 +21,6 @@ from worldsvc.settings import Settings
 from worldsvc.slices import Slices, Turn, in_one_slice
 from worldsvc.timing import Timing
 from worldsvc.worker import devices
-from worldsvc.worker.decoding.overlap import Overlap
 from worldsvc.worker.jobs.handlers import JobHandlers, RunningJob
 from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.models.startup import start_models
@@ -30,10 +29,11 @@ from worldsvc.worker.retries import OutOfMemoryRetries
 from worldsvc.worker.scheduling.cuda_clock import CudaClock
 from worldsvc.worker.scheduling.lane import Task
 from worldsvc.worker.scheduling.scheduler import JOBS, NO_LANE, CancelledError, Scheduler
-from worldsvc.worker.second_work import RoomForSecondWork
 from worldsvc.worker.sessions.handlers import SessionHandlers
+from worldsvc.worker.sessions.overlap import Overlap
 from worldsvc.worker.sessions.records import UnusableSession, WorkerSession
 from worldsvc.worker.sessions.rollouts import PendingRollout
+from worldsvc.worker.sessions.second_work import RoomForSecondWork
 from worldsvc.worker.sessions.steps import PendingStep
 from worldsvc.worker.stats import MemoryReporter
 

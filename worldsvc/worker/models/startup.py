@@ -19,10 +19,10 @@ from worldsvc.sdk.adapter import Adapter
 from worldsvc.settings import Settings
 from worldsvc.state import device_bytes
 from worldsvc.worker import devices
-from worldsvc.worker.decoding.second_device import SecondDevice
 from worldsvc.worker.models import fitting, flags
 from worldsvc.worker.models.budgets import default_budgets, given_budgets
 from worldsvc.worker.models.loading import LoadedModel, load_models
+from worldsvc.worker.models.second_device import SecondDevice
 from worldsvc.worker.models.sizing import PlannedModel, Sizing
 from worldsvc.worker.models.warm_up import Needs, warm_up_all
 

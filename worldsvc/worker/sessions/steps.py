@@ -13,8 +13,8 @@ from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
 from worldsvc.sdk.adapter import Step, Values
 from worldsvc.slices import Slices
-from worldsvc.worker.decoding.overlap import Overlap, in_turn
 from worldsvc.worker.sessions.action_plans import plan_as_inputs
+from worldsvc.worker.sessions.overlap import Overlap, in_turn
 from worldsvc.worker.sessions.records import WorkerSession
 
 _PROMISE_OUTLASTS_DEADLINE_S = 2

@@ -12,8 +12,8 @@ import torch
 
 from worldsvc.media.video import Video
 from worldsvc.slices import Slices, T
-from worldsvc.worker.decoding.second_device import SecondDevice
-from worldsvc.worker.second_work import RoomForSecondWork
+from worldsvc.worker.models.second_device import SecondDevice
+from worldsvc.worker.sessions.second_work import RoomForSecondWork
 
 Deliver: TypeAlias = Callable[[Video], None]
 

@@ -1,1 +1,0 @@
-"""`--decode-on`: decoding a stream's chunk while the next one is denoised."""
