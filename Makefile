@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
 INSTALLED := .venv/.installed
+JS := clients/javascript
+JS_INSTALLED := $(JS)/node_modules/.package-lock.json
 
-.PHONY: setup run bench bench-large bench-real-time gpu-check gpu-test real-size evaluate soak fuzz stress train test test-slow test-simulated test-long test-vision perf lint format typecheck layout
+.PHONY: setup run bench bench-large bench-real-time gpu-check gpu-test real-size evaluate soak fuzz stress train test test-slow test-simulated test-long test-vision test-clients javascript perf lint lint-javascript format typecheck layout
 
 setup: $(INSTALLED)
 
@@ -14,6 +16,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps openpi-client==0.1.2
 	touch $@
+
+$(JS_INSTALLED): $(JS)/package-lock.json
+	cd $(JS) && npm ci --silent
+
+# After a change to the JavaScript client. Commit what it writes.
+javascript: $(JS_INSTALLED)
+	$(JS)/node_modules/.bin/biome check --write
+	cd $(JS) && npm run --silent bundle
 
 run: setup
 	$(BIN)/worldsvc serve $(ARGS)
@@ -53,10 +63,13 @@ train: setup
 	$(BIN)/python -m worldsvc.adapters.tabletop.training $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow and not long" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m "not slow and not long and not installs" $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses 2 -m "slow and not long" $(ARGS)
+
+test-clients: setup $(JS_INSTALLED)
+	$(BIN)/pytest -m installs $(ARGS)
 
 test-simulated: setup
 	$(BIN)/pytest --numprocesses 2 -m "gpu and not long" --simulated-gpu $(ARGS)
@@ -80,6 +93,10 @@ lint: setup layout
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd build/layout && PYTHONPATH=../.. ../../$(BIN)/lint-imports --no-cache ../../.importlinter
+
+lint-javascript: $(JS_INSTALLED)
+	$(JS)/node_modules/.bin/biome ci --error-on-warnings
+	cd $(JS) && npx tsc --noEmit --emitDeclarationOnly false
 
 format: setup
 	$(BIN)/ruff check --fix .

@@ -12,6 +12,7 @@ from worldsvc.adapters.tabletop.model import Networks, TabletopModel, session_it
 from worldsvc.adapters.tabletop.network import GRID, LATENT_CHANNELS
 from worldsvc.sdk import (
     Adapter,
+    Control,
     Description,
     Field,
     MemoryPlan,
@@ -31,27 +32,33 @@ _ACTIONS = Field(
     kind="array", shape=(FRAMES_PER_LATENT, 2), required=True, bounds=(-1, 1), about="an (x, y) velocity a frame"
 )
 _LATENTS = Field(kind="array", shape=(LATENT_CHANNELS, 1, GRID, GRID), about="only when `outputs` names them")
-_MODES = {
-    "play": Mode(
-        start={"image": Field(kind="image", shape=_PICTURE, required=True, any_size=True, about="the first frame")},
-        inputs={"actions": _ACTIONS},
-        outputs={"frames": Field(kind="frames", shape=_PICTURE, required=True), "latents": _LATENTS},
-    ),
-    "policy": Mode(
+_PACE = 0.6  # Full speed crosses the table in a second, which is too fast to aim.
+_CONTROLS = (
+    Control(name="x", keys=("KeyD", "ArrowRight"), opposite_keys=("KeyA", "ArrowLeft"), scale=_PACE),
+    Control(name="y", keys=("KeyS", "ArrowDown"), opposite_keys=("KeyW", "ArrowUp"), scale=_PACE),
+)
+_PLAY = Mode(
+    start={"image": Field(kind="image", shape=_PICTURE, required=True, any_size=True, about="the first frame")},
+    inputs={"actions": _ACTIONS.model_copy(update={"controls": _CONTROLS})},
+    outputs={"frames": Field(kind="frames", shape=_PICTURE, required=True), "latents": _LATENTS},
+)
+_VIDEO = VideoOffer(
+    size=(world.SIZE, world.SIZE), frames=61, image="optional", prescale="lanczos", fixed={"num_inference_steps": 1}
+)
+
+
+def _policy_mode(text_length: int) -> Mode:
+    return Mode(
         start={"image": Field(kind="image", shape=_PICTURE, about="the first frame")},
         inputs={
             "image": Field(kind="frames", shape=_PICTURE, required=True, about="the frames since the last step"),
             "state": Field(kind="array", shape=(2,), required=True, bounds=(0, 1), about="the pusher's position"),
-            "prompt": PROMPT,
+            "prompt": PROMPT.model_copy(update={"max_tokens": text_length - 1}),  # One is the end token.
             "return_frames": RETURN_FRAMES,
         },
         outputs={"actions": _ACTIONS, "frames": Field(kind="frames", shape=_PICTURE), "latents": _LATENTS},
         policy=Policy(action_kind="velocity", promises="imagined"),
-    ),
-}
-_VIDEO = VideoOffer(
-    size=(world.SIZE, world.SIZE), frames=61, image="optional", prescale="lanczos", fixed={"num_inference_steps": 1}
-)
+    )
 
 
 class TabletopAdapter(Adapter):
@@ -67,8 +74,9 @@ class TabletopAdapter(Adapter):
 
     def describe(self) -> Description:
         metadata = {"image_resolution": [world.SIZE, world.SIZE], "action_space": "cartesian_velocity"}
+        modes = {"play": _PLAY, "policy": _policy_mode(self._config.text_length)}
         return Description(
-            name=self._repository.name, family="tabletop", modes=_MODES, fps=30, video=_VIDEO, robot_metadata=metadata
+            name=self._repository.name, family="tabletop", modes=modes, fps=30, video=_VIDEO, robot_metadata=metadata
         )
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:

@@ -15,7 +15,7 @@ from tests.support.worlds import PICTURE, equal, play
 from worldsvc.client import Client, ServiceError
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.vae.names import diffusers_name
-from worldsvc.media.images import fit
+from worldsvc.media.scaling import fit
 from worldsvc.sdk.adapter import Step
 from worldsvc.slices import finish
 from worldsvc.state import SessionStateManager

@@ -8,7 +8,7 @@ from PIL import Image
 
 from testkit import dreamzero
 from testkit.tabletop import psnr
-from tests.support.servers import until
+from tests.support.servers import until, worldsvc
 from worldsvc.adapters.tabletop import TabletopEnv
 from worldsvc.client import AsyncClient, Client, ServiceError
 
@@ -126,3 +126,30 @@ def test_no_server_is_a_connection_error():
     with socket.socket() as silent, pytest.raises(ConnectionError, match="cannot connect"):
         silent.bind(("127.0.0.1", 0))
         Client(f"ws://127.0.0.1:{silent.getsockname()[1]}")
+
+
+async def test_an_async_client_can_be_closed_at_any_time(server):
+    await AsyncClient(server.url).close()
+    async with AsyncClient(server.url) as client:
+        session = await client.open(model="puppet")
+        await client.close()
+        with pytest.raises(ConnectionError):
+            await session.step()
+    assert server.session(session.id)
+
+
+def test_loopback_never_goes_through_a_proxy(server, monkeypatch, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        variables = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        variables |= {"no_proxy": "", "NO_PROXY": ""}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        for host in ("127.0.0.1", "localhost"):
+            with Client(f"{host}:{server.port}", timeout=5) as client:
+                client.open(model="puppet").export(tmp_path / "session")
+        assert "cpu" in worldsvc("stats", "--port", server.port, **variables).stdout
+
+        with pytest.raises(TimeoutError):
+            Client("ws://robots.invalid", timeout=0.5)
+        with proxy.accept()[0] as asked:
+            assert asked.recv(100).startswith(b"CONNECT robots.invalid:80")

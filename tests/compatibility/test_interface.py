@@ -1,6 +1,7 @@
 """The release's names, flags, routes and replies are all still there. More may be added."""
 
 import itertools
+import re
 
 import pytest
 
@@ -73,7 +74,13 @@ def test_flags_keep_their_forms_and_defaults():
     released["default of offload"] = "auto"  # It differs from "none" only where a GPU has no room for any session.
     today = interface.flags()
     assert {name: today.get(name, "gone") for name in released} == released
-    assert [name for name, form in today.items() if name not in released and is_required(form)] == []
+    released_commands = set(map(command_of, released))
+    added = [name for name in today if name not in released and command_of(name) in released_commands]
+    assert [name for name in added if is_required(today[name])] == []
+
+
+def command_of(flag):
+    return re.split(" -| argument ", flag)[0]
 
 
 def is_required(form):

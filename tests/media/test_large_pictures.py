@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 
 from tests.support.videos import as_file
 from worldsvc.media.frames import as_frames
-from worldsvc.media.images import decode_image, fit
+from worldsvc.media.images import decode_image
+from worldsvc.media.scaling import fit
 from worldsvc.protocol.description import Field
 from worldsvc.protocol.errors import ServiceError
 from worldsvc.server.validation import pixels_to_convert, validate

@@ -34,7 +34,8 @@ def bearer(who):
         ("/readyz", [200] * 4),
         ("/", [200] * 4),
         ("/v1/models", [401, 401, 200, 200]),
-        *((path, [401, 401, 403, 200]) for path in ("/stats", "/metrics", "/v1/sessions")),
+        ("/v1/sessions", [401, 401, 200, 200]),
+        *((path, [401, 401, 403, 200]) for path in ("/stats", "/metrics")),
     ],
 )
 def test_who_may_read_what(locked, path, statuses):
@@ -83,6 +84,34 @@ def test_another_key_cannot_tell_a_session_or_a_job_from_none(locked):
             session.close()
         assert locked.http.delete(f"/v1/videos/{job}", headers=bearer("alice")).json()["deleted"]
         assert as_bob(sessions[0].id, job) == while_there
+
+
+def test_a_key_lists_its_own_sessions_and_the_admin_exports_anyones(locked, tmp_path):
+    robots = {who: WebsocketClientPolicy("127.0.0.1", locked.port, KEYS[who]) for who in ("alice", "bob")}
+    for who, session_id in [("alice", "arm"), ("bob", "arm"), ("bob", "arm"), ("bob", "leg")]:
+        robots[who].infer({"session_id": session_id})
+    file = tmp_path / "session"
+    with Client(locked.url, KEYS["alice"]) as alice, Client(locked.url, KEYS["admin"]) as admin:
+        assert [(each["id"], each["steps"]) for each in alice.sessions()] == [("arm", 1)]
+        bob = next(each["owner"] for each in admin.sessions() if each["id"] == "leg")
+        with pytest.raises(ServiceError, match="needs the admin key"):
+            alice.export_session("arm", file, owner=bob)
+        with pytest.raises(ServiceError, match="several keys"):
+            admin.export_session("arm", file)
+        admin.export_session("leg", file)
+        assert admin.import_session(file, "copy").step().actions == 2
+        admin.export_session("arm", file, owner=bob)
+        assert admin.import_session(file, "arm").step().actions == 3
+        admin.export_session("arm", file)  # Its own comes first.
+        assert admin.import_session(file).step().actions == 4
+        for each in admin.sessions():
+            locked.http.delete(f"/v1/sessions/{each['id']}", params={"owner": each["owner"]}).raise_for_status()
+
+
+def test_without_keys_only_the_admin_lists_sessions():
+    with Server(PUPPET, "--admin-key", "admin") as server:
+        assert [server.http.get("/v1/sessions", headers=bearer(who)).status_code for who in (None, "x")] == [403, 403]
+        assert server.http.get("/v1/sessions", headers={"Authorization": "Bearer admin"}).json()["data"] == []
 
 
 def test_pages_from_other_origins_are_refused(server):

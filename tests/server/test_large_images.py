@@ -14,7 +14,7 @@ from tests.support.servers import OMNI, PUPPET, Server, until
 from tests.support.spy import SpiedServer
 from tests.support.videos import as_file, photo, post
 from worldsvc.client import Client
-from worldsvc.media.images import fit
+from worldsvc.media.scaling import fit
 
 SESSIONS = "/v1/session"
 SMALL = np.asarray(photo(64, 64))

@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from worldsvc.protocol.addresses import opener_for
 from worldsvc.protocol.errors import StartupError, one_line
 from worldsvc.protocol.sizes import format_bytes
 
@@ -35,7 +36,7 @@ def _fetch(url: str, key: str | None) -> Any:
         request = urllib.request.Request(
             f"{address.rstrip('/')}/stats", headers={"Authorization": f"Bearer {key}"} if key else {}
         )
-        with urllib.request.urlopen(request, timeout=10) as response:
+        with opener_for(address).open(request, timeout=10) as response:
             return json.load(response)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read /stats from {url}: {one_line(error)}") from error

@@ -1,26 +1,26 @@
 """The asyncio client."""
 
 import asyncio
-import io
-import json
 import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 from urllib.parse import quote, urlencode
 
 import numpy as np
 from numpy.typing import NDArray
 
 from worldsvc.client.chunk import Chunk
+from worldsvc.client.compat import Self
 from worldsvc.client.connection import Connection, Message
-from worldsvc.client.files import download, transfer
+from worldsvc.client.decoding import require_extra
+from worldsvc.client.files import download, fetch_json
 from worldsvc.client.handle import SessionHandle
 from worldsvc.client.recording.recorder import Recorder, make_folder
 from worldsvc.client.streams import AsyncStream as AsyncStream
 from worldsvc.protocol.arrays import stack_padded
+from worldsvc.protocol.codec import FrameFormat
 from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.protocol.messages import FrameFormat
 
 T = TypeVar("T")
 
@@ -48,6 +48,10 @@ class AsyncClient:
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Disconnect. Sessions stay open on the server."""
         await self._connection.close()
 
     @property
@@ -67,6 +71,7 @@ class AsyncClient:
         **inputs: Any,
     ) -> "AsyncSession":
         """`inputs` are the mode's start inputs, such as `image`. `format` is how frames cross the socket."""
+        require_extra(format, f"format={format!r}")
         timeout = _unless_an_input("timeout", timeout, self._start_fields(model, mode), inputs)
         fields = {"model": model, "mode": mode, "prompt": prompt, "seed": seed, "inputs": inputs}
         async with self._connection.within(timeout, "open"):
@@ -88,6 +93,7 @@ class AsyncClient:
 
         The recording is whole once the session or the client has been closed.
         """
+        require_extra("h264", "a recording")
         make_folder(Path(folder))
         session = await self.open(mode, model=model, prompt=prompt, seed=seed, format=format, timeout=timeout, **inputs)
         recorder = Recorder(Path(folder), session._described_model["fps"], session._described_mode["inputs"])
@@ -100,6 +106,7 @@ class AsyncClient:
         self, session_id: str, *, format: FrameFormat = "raw", timeout: float | None = None
     ) -> "AsyncSession":
         """Continue a session that is already open."""
+        require_extra(format, f"format={format!r}")
         async with self._connection.within(timeout, "attach"):
             return AsyncSession(self._connection, await self._connection.request("attach", session=session_id), format)
 
@@ -112,12 +119,25 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> "AsyncSession":
         """Open a session from a file that `export` wrote, under a new id unless one is given."""
-        connection = self._connection
-        answer = io.BytesIO()
+        require_extra(format, f"format={format!r}")
         query = "" if session_id is None else f"?{urlencode({'id': session_id})}"
-        url = connection.http_url(f"/v1/sessions/import{query}")
-        await asyncio.to_thread(transfer, url, connection.headers, Path(file), answer, connection.timeout(timeout))
-        return await self.attach(json.loads(answer.getvalue())["session"], format=format, timeout=timeout)
+        status = await self._fetch_json(f"/v1/sessions/import{query}", Path(file), timeout)
+        return await self.attach(status["session"], format=format, timeout=timeout)
+
+    async def export_session(
+        self, session_id: str, file: str | Path, *, owner: str | None = None, timeout: float | None = None
+    ) -> None:
+        """As a session's `export`. The admin key may export any key's; `owner` says whose, if several have this id."""
+        await _export(self._connection, session_id, owner, Path(file), timeout)
+
+    async def sessions(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """This key's sessions, as `/stats` describes them. The admin key gets everyone's."""
+        return list((await self._fetch_json("/v1/sessions", None, timeout))["data"])
+
+    async def _fetch_json(self, path: str, body: Path | None, timeout: float | None) -> Any:
+        connection = self._connection
+        url = connection.http_url(path)
+        return await asyncio.to_thread(fetch_json, url, connection.headers, body, connection.timeout(timeout))
 
     def _start_fields(self, model: str | None, mode: str | None) -> Mapping[str, Any]:
         """Empty if there is no such mode, which the server will say."""
@@ -253,9 +273,7 @@ class AsyncSession(SessionHandle):
 
     async def export(self, file: str | Path, *, timeout: float | None = None) -> None:
         """Write the session to a file, for `import_session` on any server with the same model."""
-        connection = self._connection
-        url = connection.http_url(f"/v1/sessions/{quote(self.id, safe='')}/export")
-        await asyncio.to_thread(download, url, connection.headers, Path(file), connection.timeout(timeout))
+        await _export(self._connection, self.id, None, Path(file), timeout)
 
     async def stream(
         self,
@@ -310,6 +328,14 @@ class AsyncSession(SessionHandle):
         # Another client has stepped the session, or a call of ours went through after it was given up.
         self._position.update(await self._connection.request("attach", session=self.id))
         return await self._connection.request("step", step=self._position.next_step, **fields)
+
+
+async def _export(
+    connection: Connection, session_id: str, owner: str | None, file: Path, timeout: float | None
+) -> None:
+    query = "" if owner is None else f"?{urlencode({'owner': owner})}"
+    url = connection.http_url(f"/v1/sessions/{quote(session_id, safe='')}/export{query}")
+    await asyncio.to_thread(download, url, connection.headers, file, connection.timeout(timeout))
 
 
 def _unless_an_input(name: str, value: T | None, fields: Mapping[str, Any], inputs: dict[str, Any]) -> T | None:

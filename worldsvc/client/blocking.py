@@ -2,15 +2,16 @@
 
 from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from worldsvc.client.asynchronous import AsyncClient, AsyncSession, AsyncStream
 from worldsvc.client.chunk import Chunk
+from worldsvc.client.compat import Self
 from worldsvc.client.loop import Loop
-from worldsvc.protocol.messages import FrameFormat
+from worldsvc.protocol.codec import FrameFormat
 
 T = TypeVar("T")
 
@@ -75,13 +76,21 @@ class Client:
         importing = self._client.import_session(file, session_id, format=format, timeout=timeout)
         return Session(self._loop, self._loop.run(importing))
 
+    def export_session(
+        self, session_id: str, file: str | Path, *, owner: str | None = None, timeout: float | None = None
+    ) -> None:
+        self._loop.run(self._client.export_session(session_id, file, owner=owner, timeout=timeout))
+
+    def sessions(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        return self._loop.run(self._client.sessions(timeout=timeout))
+
     def close(self) -> None:
         """Disconnect. Sessions stay open on the server."""
         if self._loop.closed:
             return
         try:
             if not self._loop.is_inherited:
-                self._loop.run(self._client.__aexit__())
+                self._loop.run(self._client.close())
         finally:
             self._loop.close()
 

@@ -1,12 +1,13 @@
 """What a step gives."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worldsvc.media.encoding import decode_frames
+from worldsvc.client.compat import Self
+from worldsvc.client.decoding import decode_frames
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import urlsplit
@@ -13,11 +13,12 @@ from urllib.parse import urlsplit
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
+from worldsvc.client.compat import time_limit
 from worldsvc.client.files import refusal
 from worldsvc.client.recording.recorder import Recorder
-from worldsvc.protocol.codec import pack, unpack
+from worldsvc.protocol.addresses import may_use_proxy
+from worldsvc.protocol.codec import MAX_TOGETHER, pack, unpack
 from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.protocol.messages import MAX_TOGETHER
 
 Message: TypeAlias = dict[str, Any]
 Inbox: TypeAlias = Callable[[Message | Exception], None]
@@ -65,7 +66,7 @@ class Connection:
         self.headers = {} if api_key is None else {"Authorization": f"Bearer {api_key}"}
         self.positions: dict[str, Position] = {}
         self._numbers = itertools.count()
-        self._closing = False
+        self._is_open = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -79,6 +80,7 @@ class Connection:
     async def open(self) -> None:
         async with self.within(None, "connecting"):
             await self._connect()
+        self._is_open = True
         self._reader = asyncio.create_task(self._read())
 
     async def reopen_after_fork(self) -> None:
@@ -95,16 +97,8 @@ class Connection:
         """A call's own, or else the client's."""
         return self._timeout if given is None else given
 
-    @contextlib.asynccontextmanager
-    async def within(self, timeout: float | None, what: str) -> AsyncIterator[None]:
-        seconds = self.timeout(timeout)
-        try:
-            async with asyncio.timeout(seconds) as timer:
-                yield
-        except TimeoutError:
-            if not timer.expired():
-                raise
-            raise TimeoutError(f"{what}: the server has not answered within {seconds:g} s") from None
+    def within(self, timeout: float | None, what: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return time_limit(self.timeout(timeout), f"{what}: the server has not answered")
 
     async def request(self, kind: str, on_part: Callable[[Message], None] | None = None, /, **fields: Any) -> Message:
         number = next(self._numbers)
@@ -167,7 +161,9 @@ class Connection:
         task.add_done_callback(self._sends.discard)
 
     async def close(self) -> None:
-        self._closing = True
+        if not self._is_open:
+            return
+        self._is_open = False
         await self._socket.close()
         self._reader.cancel()
         await asyncio.wait([self._reader])
@@ -185,9 +181,11 @@ class Connection:
         return _address(self._url).removesuffix(_PATH).replace("ws", "http", 1) + path
 
     async def _connect(self) -> None:
+        address = _address(self._url)
+        proxy = may_use_proxy(address) or None  # True takes the system's.
         try:
             socket = await connect(
-                _address(self._url), additional_headers=self.headers, compression=None, max_size=None
+                address, additional_headers=self.headers, compression=None, max_size=None, proxy=proxy
             )
             self.hello: Message = await _hello(socket)
             self._socket = socket
@@ -195,7 +193,7 @@ class Connection:
             if error.response.status_code in (401, 403):
                 raise refusal(bytes(error.response.body)) from error
             raise ConnectionError(f"cannot connect to {self._url}: {error}") from error
-        except (OSError, EOFError, WebSocketException) as error:
+        except (OSError, EOFError, asyncio.TimeoutError, WebSocketException) as error:
             raise ConnectionError(f"cannot connect to {self._url}: {error}") from error
 
     async def _read(self) -> None:
@@ -204,7 +202,7 @@ class Connection:
                 with contextlib.suppress(ConnectionClosed):
                     while True:
                         self._deliver(unpack(await self._socket.recv(decode=False), trusted=True))
-                if self._closing or not await self._reconnect():
+                if not self._is_open or not await self._reconnect():
                     return
                 self._resend()
         finally:
@@ -219,7 +217,7 @@ class Connection:
         pause = 0.02
         while time.monotonic() < deadline:
             try:
-                async with asyncio.timeout(deadline - time.monotonic()):
+                async with time_limit(deadline - time.monotonic(), "the server has not come back"):
                     await self._connect()
             except (ServiceError, TimeoutError):
                 return False

@@ -1,17 +1,19 @@
-"""Sending and fetching an exported session, over HTTP."""
+"""The requests that go over HTTP: exports, imports and the list of sessions."""
 
 import contextlib
+import io
 import json
 import shutil
 import urllib.error
 import urllib.request
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from worldsvc.protocol.addresses import opener_for
 from worldsvc.protocol.errors import Code, ServiceError
 
 
-def transfer(
+def _transfer(
     url: str, headers: dict[str, str], body: Path | None, answer: BinaryIO, timeout: float | None = None
 ) -> None:
     """A GET, or a POST of the file `body`. A file may be large, so `timeout` limits each silence and not the whole."""
@@ -21,7 +23,7 @@ def transfer(
             url, data, headers | ({"Content-Length": str(body.stat().st_size)} if body else {})
         )
         try:
-            response = stack.enter_context(urllib.request.urlopen(request, timeout=timeout))
+            response = stack.enter_context(opener_for(url).open(request, timeout=timeout))
             shutil.copyfileobj(response, answer)
         except urllib.error.HTTPError as error:
             raise refusal(error.read()) from error
@@ -33,12 +35,18 @@ def transfer(
             raise ConnectionError(f"the answer from {url} broke off, {response.length} bytes before its end")
 
 
+def fetch_json(url: str, headers: dict[str, str], body: Path | None, timeout: float | None) -> Any:
+    answer = io.BytesIO()
+    _transfer(url, headers, body, answer, timeout)
+    return json.loads(answer.getvalue())
+
+
 def download(url: str, headers: dict[str, str], file: Path, timeout: float | None = None) -> None:
     """The file appears only once it is whole."""
     partial = file.with_name(f"{file.name}.partial")
     try:
         with partial.open("wb") as answer:
-            transfer(url, headers, None, answer, timeout)
+            _transfer(url, headers, None, answer, timeout)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)

@@ -7,9 +7,9 @@ import gymnasium
 from numpy.typing import ArrayLike
 
 from worldsvc.client.blocking import Client, Session
+from worldsvc.client.decoding import Frames
 from worldsvc.client.playable import Playable, Start, take_over
 from worldsvc.client.vector_env import RemoteVectorEnv
-from worldsvc.media.encoding import Frames
 
 __all__ = ["RemoteEnv", "RemoteVectorEnv"]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from worldsvc.client.connection import Connection, Message, Position
-from worldsvc.protocol.messages import FrameFormat
+from worldsvc.protocol.codec import FrameFormat
 
 
 class SessionHandle:

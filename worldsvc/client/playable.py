@@ -9,8 +9,8 @@ from gymnasium.error import ResetNeeded
 
 from worldsvc.client.asynchronous import AsyncSession
 from worldsvc.client.blocking import Client
-from worldsvc.media.encoding import Frames
-from worldsvc.media.images import fit
+from worldsvc.client.decoding import Frames
+from worldsvc.media.scaling import fit
 from worldsvc.protocol.errors import Code, ServiceError
 
 Start: TypeAlias = Frames | Callable[[np.random.Generator], Frames]
@@ -70,7 +70,7 @@ def _space(field: dict[str, Any]) -> spaces.Space[Any]:
     shape = tuple(field["shape"])
     if field["kind"] == "keys":
         return spaces.Discrete(shape[0]) if field["one_hot"] else spaces.MultiBinary(shape[0])
-    if field["controls"]:  # As far as a player can move each.
+    if field["controls"] and not field["bounds"]:  # As far as a player can move each.
         scales = np.array([control["scale"] for control in field["controls"]], np.float32)
         return spaces.Box(-scales, scales, shape, np.float32)
     low, high = field["bounds"] or (-np.inf, np.inf)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from worldsvc.client.connection import Connection, Message
+from worldsvc.client.decoding import decode_frames
 from worldsvc.client.recording import INPUT, OUTPUT, TABLE
 from worldsvc.client.recording.cells import CellReader
-from worldsvc.media.encoding import decode_frames
 from worldsvc.protocol.errors import ServiceError, one_line
 
 _FIELDS = {

@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import secrets
-from typing import Any, Self
+from typing import Any
 
 from worldsvc.client.chunk import Chunk
+from worldsvc.client.compat import Self
 from worldsvc.client.connection import Message
 from worldsvc.client.handle import SessionHandle
 from worldsvc.protocol.backlog import Backlog, Kind

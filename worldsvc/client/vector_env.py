@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from worldsvc.client.asynchronous import AsyncSession
 from worldsvc.client.blocking import Client
+from worldsvc.client.decoding import Frames
 from worldsvc.client.playable import Playable, Start, take_over
-from worldsvc.media.encoding import Frames
 from worldsvc.protocol.arrays import stack_padded
+from worldsvc.protocol.codec import MAX_TOGETHER
 from worldsvc.protocol.errors import ServiceError
-from worldsvc.protocol.messages import MAX_TOGETHER
 
 _Flags = NDArray[np.bool_]
 
@@ -131,8 +131,7 @@ class RemoteVectorEnv(VectorEnv[Frames, Any, NDArray[Any]]):
         try:
             chunk = await self._sessions[index].step(**inputs)
         except ServiceError as error:
-            error.add_note(f"in environment {index}")
-            raise
+            raise ServiceError(error.code, f"in environment {index}: {error.message}", error.field) from error
         assert chunk.frames is not None, "play always gives frames"
         self._chunks[index] = chunk.frames
         self._steps[index] += 1

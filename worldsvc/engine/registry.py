@@ -44,6 +44,12 @@ class Registry:
             raise ServiceError(Code.UNKNOWN_SESSION, f"there is no session {brief(session_id)}")
         return session
 
+    def owners_of(self, session_id: str) -> set[str]:
+        known = [each.metadata for each in self.sessions.values()] + [
+            each.metadata for each in self.tombstones.values()
+        ]
+        return {metadata.owner for metadata in known if metadata and metadata.id == session_id}
+
     def on(self, replica: Replica) -> list[Session]:
         return [session for session in self.sessions.values() if session.replica is replica]
 

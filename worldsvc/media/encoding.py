@@ -1,4 +1,4 @@
-"""A chunk's frames in the forms that the session protocol offers, and back. Each chunk decodes on its own.
+"""A chunk's frames in the forms that the session protocol offers. Each chunk decodes on its own.
 
 PyAV is imported only where it is used, so that raw and JPEG frames work on a machine without it.
 """
@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from worldsvc.media.images import decode_image
-from worldsvc.protocol.messages import FrameFormat
+from worldsvc.protocol.codec import FrameFormat
 
 if TYPE_CHECKING:
     from av.container import OutputContainer
@@ -41,17 +40,6 @@ def encode_frames(frames: Frames, form: FrameFormat, fps: float, first_frame: in
     if form == "jpeg":
         return [jpeg(frame) for frame in frames]
     return _fragment(frames, fps, first_frame) if form == "h264" else frames
-
-
-def decode_frames(encoded: Any) -> Frames:
-    if isinstance(encoded, list):
-        return np.stack([decode_image(frame) for frame in encoded])
-    if isinstance(encoded, dict):
-        import av
-
-        with av.open(io.BytesIO(encoded["init"] + encoded["fragment"]), "r", format="mp4") as container:
-            return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).view(np.uint8)
-    return np.array(encoded)  # A copy, because an array over a received message is read-only.
 
 
 def jpeg(frame: Frames) -> bytes:

@@ -7,7 +7,8 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from worldsvc.media.images import MAX_PIXELS, Target, from_array, load_image, pixels_in_file, to_array
+from worldsvc.media.images import MAX_PIXELS, from_array, load_image, pixels_in_file, to_array
+from worldsvc.media.scaling import Target
 from worldsvc.protocol.arrays import as_array
 
 MAX_FRAMES_A_STEP = 1024

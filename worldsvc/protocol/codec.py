@@ -3,15 +3,18 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import msgpack
 import numpy as np
-from PIL.Image import Image
+from numpy.typing import NDArray
 
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief, one_line
 
+FrameFormat: TypeAlias = Literal["raw", "jpeg", "h264"]
+
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_TOGETHER = 1024  # Forks in one request, and requests in one batch.
 MAX_DEPTH = 16
 MAX_VALUES = 1 << 18  # One byte of a message can become a Python object, so their number needs a limit of its own.
 
@@ -49,6 +52,14 @@ def pack_reply(message: object, has_text_keys: bool) -> bytes:
             entries |= {b"nd": True, b"type": entries[b"dtype"], b"kind": kind.encode()}
         as_text = {key.decode(): each for key, each in entries.items() if has_text_keys}
         return dict([*entries.items(), *as_text.items()])
+
+    packed: bytes = msgpack.packb(message, default=encode)
+    return packed
+
+
+def pack_with_string_keys(message: object) -> bytes:
+    def encode(value: object) -> object:
+        return {key.decode(): each for key, each in encode_value(value).items()}
 
     packed: bytes = msgpack.packb(message, default=encode)
     return packed
@@ -109,8 +120,8 @@ def _reading() -> Iterator[None]:
         raise ServiceError(Code.BAD_MESSAGE, f"the message is not valid msgpack: {cause}") from error
 
 
-def encode_value(value: object) -> dict[bytes, object]:
-    if isinstance(value, Image) and value.mode in _INDIRECT_MODES:
+def encode_value(value: Any) -> dict[bytes, object]:
+    if getattr(value, "mode", None) in _INDIRECT_MODES:  # One of Pillow's images. A client may not have Pillow.
         value = value.convert("RGBA")
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):  # Tensors and Pillow's images too.
         value = value if isinstance(value, np.generic) else np.asarray(value)
@@ -143,7 +154,7 @@ def _is_name(key: str) -> bool:
     return len(key) <= 80 and key.isprintable()
 
 
-def _array(entries: dict[str, Any], dtype_key: str, field: str) -> np.typing.NDArray[Any]:
+def _array(entries: dict[str, Any], dtype_key: str, field: str) -> NDArray[Any]:
     dtype = _dtype(entries.get(dtype_key), field)
     shape = entries.get("shape")
     data = entries.get("data")

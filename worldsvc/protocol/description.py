@@ -41,6 +41,7 @@ class Field(BaseModel, frozen=True):
     per_frame: bool = False  # Numbers may also come as one row of `shape` for each frame of the chunk.
     controls: tuple[Control, ...] = ()  # One for each number along the last axis.
     one_hot: bool = False  # Exactly one of the `keys` is down: the first, if none is given.
+    max_tokens: int | None = None  # For the `prompt`: the model reads no further.
     default: str = ""  # For the `prompt`: what a session or a robot's request without one gets.
 
 

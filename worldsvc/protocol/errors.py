@@ -1,11 +1,13 @@
 """The errors that users see. Their messages name the cause and carry no traceback."""
 
 import logging
-from enum import StrEnum
+from enum import Enum
 
 
-class Code(StrEnum):
+class Code(str, Enum):
     """Stable names for what went wrong."""
+
+    __str__ = str.__str__  # As in a StrEnum, which Python 3.10 lacks.
 
     BAD_MESSAGE = "bad_message"
     BAD_INPUT = "bad_input"

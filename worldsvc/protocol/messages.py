@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from worldsvc.protocol.actions import MAX_HORIZON
+from worldsvc.protocol.codec import MAX_TOGETHER, FrameFormat
 from worldsvc.protocol.errors import Code, ServiceError
 from worldsvc.protocol.parsing import first_problem
-from worldsvc.protocol.policy import MAX_HORIZON
 
 VERSION = 1
 MAX_TEXT_CHARACTERS = 16_384
 MAX_ID_CHARACTERS = 256
-MAX_TOGETHER = 1024  # Forks in one request, and requests in one batch.
 MAX_CANDIDATES = 4096  # These three are of one rollout.
 MAX_ROLLOUT_STEPS = 256
 MAX_STEPS_IN_ALL = 32_768
@@ -22,12 +22,17 @@ Number = Annotated[int, Field(ge=0, lt=1 << 63)]
 Prompt = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
 MarkName = Annotated[str, Field(max_length=64)]
 _Ticks = Annotated[int, Field(ge=0, le=MAX_HORIZON)]
-FrameFormat = Literal["raw", "jpeg", "h264"]
 
 
 class Request(BaseModel, strict=True, extra="forbid"):
     request: Number | None = None  # Echoed in the reply.
     token: Annotated[str, Field(max_length=64)] | None = None  # Tells a request that is sent again from a new one.
+
+
+class Ping(Request):
+    """A browser cannot send a WebSocket's own pings."""
+
+    type: Literal["ping"]
 
 
 class Open(Request):
@@ -159,7 +164,7 @@ class Batch(BaseModel, strict=True, extra="forbid"):
 
 
 _Change = Open | Step | SetPrompt | Reset | Fork | Mark | Rewind | Close
-AnyRequest = _Change | Rollout | Cancel | Encode | Attach | Watch | Stream | Ack | Input | Stop
+AnyRequest = _Change | Rollout | Cancel | Encode | Attach | Watch | Stream | Ack | Input | Stop | Ping
 _REQUESTS: TypeAdapter[AnyRequest] = TypeAdapter(Annotated[AnyRequest, Field(discriminator="type")])
 
 

@@ -1,15 +1,10 @@
 """What a controller must know of a mode that gives actions."""
 
-from typing import Literal, TypeAlias
-
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-_Kind: TypeAlias = Literal["position", "velocity"]
-ActionKinds: TypeAlias = _Kind | tuple[_Kind, ...]  # For all columns, or for each.
-
-MAX_HORIZON = 256  # The most ticks that a step may promise, or ask to have planned.
+from worldsvc.protocol.actions import ActionKinds, Promises, safe_action
 
 
 class Policy(BaseModel, frozen=True):
@@ -24,8 +19,7 @@ class Policy(BaseModel, frozen=True):
     reads_executed: bool = False  # A step takes the input `executed`: the actions carried out since the last step.
 
     # What the model does with the actions that a robot has promised to carry out while it waits for the answer.
-    promises: Literal["ignored", "held", "imagined"] = "ignored"
+    promises: Promises = "ignored"
 
     def safe_action(self, last: NDArray[np.float32]) -> NDArray[np.float32]:
-        """What keeps a robot still after the action `last`: the same position, and no velocity."""
-        return np.where(np.asarray(self.action_kind) == "position", last, np.float32(0))
+        return safe_action(self.action_kind, last)

@@ -18,8 +18,8 @@ from worldsvc.diffusion.vae.config import WAN_22 as WAN_22_VAE
 from worldsvc.diffusion.vae.size import VideoSize
 from worldsvc.diffusion.vae.taehv import Taehv, TaehvConfig
 from worldsvc.diffusion.vae.taehv_file import TaehvFile
-from worldsvc.media.images import fit as fit_image
-from worldsvc.media.images import resize_bicubic
+from worldsvc.media.scaling import fit as fit_image
+from worldsvc.media.scaling import resize_bicubic
 
 __all__ = [
     "FRAMES_PER_LATENT",

@@ -38,8 +38,13 @@ async def metrics(request: Request) -> Response:
 
 
 async def list_sessions(request: Request) -> Response:
-    """The sessions, as in /stats."""
-    return JSONResponse({"object": "list", "data": (await _stats(request))["sessions"]})
+    """The key's own sessions, as in /stats. The admin gets everyone's."""
+    caller = request.state
+    if not caller.owner:  # Without keys, only its id keeps a session from others.
+        require_admin(request)
+    sessions = (await request.app.state.stats.collect())["sessions"]
+    own = [session for session in sessions if caller.is_admin or session["owner"] == caller.owner]
+    return JSONResponse({"object": "list", "data": own})
 
 
 async def delete_session(request: Request) -> Response:
@@ -48,18 +53,18 @@ async def delete_session(request: Request) -> Response:
     engine: Engine = request.app.state.engine
     await engine.models()
     session_id = request.path_params["id"]
-    registry = engine.registry
-    known = [
-        *(each.metadata for each in registry.sessions.values()),
-        *(each.metadata for each in registry.tombstones.values()),
-    ]
-    owners = {metadata.owner for metadata in known if metadata and metadata.id == session_id}
-    if len(owners) > 1 and "owner" not in request.query_params:
-        raise bad_input("owner", "several keys have a session with this id; say whose to close")
-    owner = request.query_params.get("owner", next(iter(owners), ""))
+    owner = owner_meant(request, session_id)
     if not await engine.dismiss(session_key(owner, session_id)):
-        await engine.close(registry.find(owner, session_id), "was closed by an administrator")
+        await engine.close(engine.registry.find(owner, session_id), "was closed by an administrator")
     return JSONResponse({"id": session_id, "object": "session.deleted", "deleted": True})
+
+
+def owner_meant(request: Request, session_id: str) -> str:
+    """Whose session an admin means: that of `?owner=`, or else of the only key that has one with this id."""
+    owners: set[str] = request.app.state.engine.registry.owners_of(session_id)
+    if len(owners) > 1 and "owner" not in request.query_params:
+        raise bad_input("owner", "several keys have a session with this id; say whose")
+    return request.query_params.get("owner", next(iter(owners), ""))
 
 
 async def drain_worker(request: Request) -> Response:

@@ -2,7 +2,6 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, WebSocketRoute
@@ -12,17 +11,20 @@ from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.stats import StatsCollector
 from worldsvc.protocol.errors import ServiceError
 from worldsvc.server import admin, page
-from worldsvc.server.access import Access
+from worldsvc.server.access import access_middleware
 from worldsvc.server.http_errors import error_response
 from worldsvc.server.openapi import openapi_document
-from worldsvc.server.rest import audio, images, loras, models, transfers, videos
+from worldsvc.server.rest import audio, images, loras, models, tokens, transfers, videos
 from worldsvc.server.sockets.robot import OmniConnection
 from worldsvc.server.sockets.root_route import RootConnection
 from worldsvc.server.sockets.session_socket import serve_session_socket
+from worldsvc.server.tokens import TokenSigner
 
 
 def create_app(engine: Engine, jobs: JobQueue, stats: StatsCollector) -> Starlette:
-    api = [route for module in (videos, images, audio, models, loras, transfers, admin) for route in module.ROUTES]
+    modules = (videos, images, audio, models, loras, tokens, transfers, admin)
+    api = [route for module in modules for route in module.ROUTES]
+    signer = TokenSigner(engine.folder / "token-secret")
 
     async def openapi(request: Request) -> Response:
         return JSONResponse(openapi_document(api))
@@ -39,10 +41,11 @@ def create_app(engine: Engine, jobs: JobQueue, stats: StatsCollector) -> Starlet
             *api,
             *page.ROUTES,
         ],
-        middleware=[Middleware(Access, engine.settings)],
+        middleware=access_middleware(engine.settings, signer),
         exception_handlers={ServiceError: refuse, HTTPException: refuse},
     )
     app.state.engine = engine
     app.state.jobs = jobs
     app.state.stats = stats
+    app.state.tokens = signer
     return app

@@ -11,7 +11,7 @@ from worldsvc.protocol.audio import AudioParameters
 from worldsvc.protocol.images import ImageParameters
 from worldsvc.protocol.loras import LoraChoice
 from worldsvc.protocol.videos import VideoParameters
-from worldsvc.server.rest import audio, images, loras, videos
+from worldsvc.server.rest import audio, images, loras, tokens, videos
 
 _QUERIES: dict[Callable[..., Any], type[BaseModel]] = {
     videos.list_videos: videos.ListQuery,
@@ -25,6 +25,7 @@ _BODIES: dict[Callable[..., Any], tuple[type[BaseModel], str | None]] = {
     images.generate_images: (ImageParameters, None),
     images.edit_images: (ImageParameters, "image"),
     audio.generate_audio: (AudioParameters, None),
+    tokens.create_token: (tokens.TokenParameters, None),
     loras.set_lora: (loras.SetLora, None),
     loras.merge_lora_weights: (loras.Merge, None),
     loras.unmerge_lora_weights: (loras.Unmerge, None),

@@ -9,7 +9,7 @@ from starlette.staticfiles import StaticFiles
 
 _FOLDER = Path(__file__).with_name("static")
 # With this Content Security Policy, the browser loads nothing from other origins and runs no inline script.
-_POLICY = "default-src 'self'; img-src 'self' blob:; media-src 'self' blob:; frame-ancestors 'none'"
+_POLICY = "default-src 'self'; img-src 'self' blob:; media-src 'self' blob:; form-action 'none'; frame-ancestors 'none'"
 
 
 async def index(request: Request) -> Response:

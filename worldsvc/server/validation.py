@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worldsvc.media.frames import MAX_FRAMES_A_STEP, as_frames, pixels_in_frames
-from worldsvc.media.images import Target, fit, resize_bicubic
+from worldsvc.media.scaling import Target, fit, resize_bicubic
 from worldsvc.protocol.arrays import as_array
 from worldsvc.protocol.controls import check_controls, key_row
 from worldsvc.protocol.description import Field

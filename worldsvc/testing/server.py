@@ -44,7 +44,7 @@ class ServerProcess:
             self.process.kill()
             raise
         self.url = f"ws://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=PATIENCE_S)
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=PATIENCE_S, trust_env=False)
         return self
 
     def __exit__(self, *error: object) -> None:

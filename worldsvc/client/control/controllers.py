@@ -1,13 +1,14 @@
 """The controller in its two forms, sync and asyncio."""
 
 import asyncio
-from typing import Any, Self
+from typing import Any
 
 from worldsvc.client.asynchronous import AsyncSession
 from worldsvc.client.blocking import Session
+from worldsvc.client.compat import Self
 from worldsvc.client.control.episode import Action
 from worldsvc.client.control.loop import ControlLoop, Report
-from worldsvc.protocol.policy import ActionKinds
+from worldsvc.protocol.actions import ActionKinds
 
 
 class Controller:

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from worldsvc.client.connection import Message
 from worldsvc.client.control.delay import Delay
 from worldsvc.client.control.frames import FrameHistory
+from worldsvc.client.control.policy import DrivenPolicy
 from worldsvc.client.control.steps import StepPipeline
-from worldsvc.protocol.description import Mode
+from worldsvc.protocol.actions import MAX_HORIZON, safe_action
 from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.protocol.policy import MAX_HORIZON
 
 Action: TypeAlias = NDArray[np.float32]
 
@@ -41,14 +41,14 @@ class _Request:
 class Episode:
     """It is made and begun on the client's event loop. The rest may run on any one thread, and never waits."""
 
-    def __init__(self, mode: Mode, steps: StepPipeline, hz: float) -> None:
-        self._policy = mode.policy
+    def __init__(self, policy: DrivenPolicy, steps: StepPipeline, hz: float) -> None:
+        self._policy = policy
         self._steps = steps
         self._event_loop = asyncio.get_running_loop()
-        self._cameras = mode.cameras
-        self.chunk_rows = next(iter(mode.outputs["actions"].shape), 1)
+        self._cameras = policy.cameras
+        self.chunk_rows = policy.chunk_rows
         most_ticks = max(self.chunk_rows, _REMEMBERED_TICKS)
-        self._frames = FrameHistory(self._cameras, mode.policy, most_ticks)
+        self._frames = FrameHistory(policy, most_ticks)
         self.is_realtime = False
 
         self.now = 0
@@ -75,12 +75,12 @@ class Episode:
         self._prompt = self._sent_prompt = prompt
         chunk = None
         while chunk is None:
-            pinged = time.monotonic()
+            pinged = time.perf_counter()
             await self._steps.find_position()
-            asked = time.monotonic()
+            asked = time.perf_counter()
             self.delay = Delay(self._in_ticks(asked - pinged + _GUESSED_STEP_S))
             chunk = await self._steps.step(self._fields(inputs, self._control(self._rows_to_ask())))
-        self._note_delay(chunk, self._in_ticks(time.monotonic() - asked))
+        self._note_delay(chunk, self._in_ticks(time.perf_counter() - asked))
         self._take(chunk)
 
     def advance(self, inputs: dict[str, Any], prompt: str | None) -> None:
@@ -99,7 +99,7 @@ class Episode:
         """This tick's action, and whether it only keeps the robot still. Call it once a tick."""
         is_held = not self._plan or self.now in self._idle_ticks
         self._idle_ticks.discard(self.now)
-        self._last = self._plan.popleft() if self._plan else self._policy.safe_action(self._last)
+        self._last = self._plan.popleft() if self._plan else safe_action(self._policy.action_kind, self._last)
         self._executed.append(self._last)
         return self._last.copy(), is_held
 
@@ -165,7 +165,7 @@ class Episode:
         """What the robot will do until the answer comes."""
         self._idle_ticks.update(range(self.now + planned, self.now + promised))
         return {
-            "plan": np.stack(self._plan or [self._policy.safe_action(self._last)]),
+            "plan": np.stack(self._plan or [safe_action(self._policy.action_kind, self._last)]),
             "promised": promised,
             "pending": self.requests[-1].tick if self.requests else None,
         }
@@ -213,7 +213,7 @@ class Episode:
 
     def _time_a_tick(self) -> None:
         """A simulator may run faster or slower than the rate that was stated."""
-        self._tick_times.append(time.monotonic())
+        self._tick_times.append(time.perf_counter())
         if len(self._tick_times) == _TIMED_TICKS:
             seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(self._tick_times))
             self._hz = 1 / max(seconds, 1e-6)

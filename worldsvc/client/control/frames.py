@@ -2,15 +2,14 @@
 
 import copy
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from worldsvc.protocol.policy import Policy
+from worldsvc.client.control.policy import DrivenPolicy
 
 
 class FrameHistory:
-    def __init__(self, cameras: Collection[str], policy: Policy, most_ticks: int) -> None:
-        self._cameras = cameras
+    def __init__(self, policy: DrivenPolicy, most_ticks: int) -> None:
         self._policy = policy
         self._ticks: deque[dict[str, Any]] = deque(maxlen=1 + max(policy.frame_ages, default=most_ticks - 1))
 
@@ -19,7 +18,7 @@ class FrameHistory:
 
         A camera that gives no frame at this tick repeats its last.
         """
-        fresh = {name: copy.deepcopy(inputs[name]) for name in self._cameras if inputs.get(name) is not None}
+        fresh = {name: copy.deepcopy(inputs[name]) for name in self._policy.cameras if inputs.get(name) is not None}
         self._ticks.append(self._ticks[-1] | fresh if self._ticks else fresh)
 
     def for_step(self, ticks_since_last: int) -> dict[str, list[Any]]:

@@ -7,12 +7,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from worldsvc.client.compat import time_limit
 from worldsvc.client.control.episode import Action, Episode
+from worldsvc.client.control.policy import read_policy
 from worldsvc.client.control.steps import StepPipeline
 from worldsvc.client.handle import SessionHandle
-from worldsvc.protocol.description import Mode
-from worldsvc.protocol.errors import Code, ServiceError
-from worldsvc.protocol.policy import ActionKinds, Policy
+from worldsvc.protocol.actions import ActionKinds
 
 _DOUBTS_SOCKET_AFTER = 1 / 3  # Of the timeout.
 _UNKNOWN_KIND = (
@@ -40,8 +40,8 @@ class ControlLoop:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds; got {timeout}")
         self._session = session
-        self._mode = _controlled_mode(session, action_kind)
-        if self._mode.policy.action_kind is None:
+        self._policy = read_policy(session, action_kind)
+        if self._policy.action_kind is None:
             warnings.warn(_UNKNOWN_KIND.format(session.model), stacklevel=3)
         self._hz = hz
         self._timeout = timeout
@@ -59,12 +59,9 @@ class ControlLoop:
     async def start(self, inputs: dict[str, Any], prompt: str | None) -> Action:
         self.stop()
         self._event_loop = asyncio.get_running_loop()
-        self._episode = Episode(self._mode, self._steps, self._hz)
-        try:
-            async with asyncio.timeout(self._timeout):
-                await self._episode.begin(inputs, prompt)
-        except TimeoutError:
-            raise TimeoutError(f"the first actions have not come within {self._timeout:g} s") from None
+        self._episode = Episode(self._policy, self._steps, self._hz)
+        async with time_limit(self._timeout, "the first actions have not come"):
+            await self._episode.begin(inputs, prompt)
         self._epoch = self._session._position.epoch
         return self._act()
 
@@ -89,10 +86,10 @@ class ControlLoop:
             self._held_since = None
             self._has_dropped_socket = False
             return action
-        if self._mode.policy.action_kind is None:
+        if self._policy.action_kind is None:
             raise TimeoutError(f"no action is ready, and {_UNKNOWN_KIND.format(self._session.model)}")
-        self._held_since = self._held_since or time.monotonic()
-        waited = time.monotonic() - self._held_since
+        self._held_since = self._held_since or time.perf_counter()
+        waited = time.perf_counter() - self._held_since
         if waited > self._timeout:
             raise TimeoutError(f"no action has been ready for {self._timeout:g} s: {self._why_held()}")
         if waited > _DOUBTS_SOCKET_AFTER * self._timeout:
@@ -116,20 +113,3 @@ class ControlLoop:
         if episode.is_answer_overdue:
             return "the server does not answer"
         return f"answers take {episode.delay.expected} ticks, and their actions have passed by then; tick more slowly"
-
-
-def _controlled_mode(session: SessionHandle, action_kind: ActionKinds | None) -> Mode:
-    """The session's mode, with the kind of its actions if that is known."""
-    mode = Mode.model_validate(session._described_mode)
-    if "actions" not in mode.outputs:
-        raise ServiceError(Code.UNSUPPORTED, f"the mode {session.mode} of {session.model} gives no actions")
-    kind = action_kind or mode.policy.action_kind or _kind_for_robot_clients(session._described_model)
-    policy = Policy.model_validate(mode.policy.model_dump() | {"action_kind": kind})
-    return Mode.model_validate(session._described_mode | {"policy": policy})
-
-
-def _kind_for_robot_clients(model: dict[str, Any]) -> str | None:
-    """An adapter may state it only in an `action_space`, such as `joint_position`."""
-    action_space = str((model["robot_metadata"] or {}).get("action_space"))
-    kind = action_space.rpartition("_")[2]
-    return kind if kind in ("position", "velocity") else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from worldsvc.media.encoding import Frames
+from worldsvc.client.decoding import Frames
 
 _LARGEST_IN_A_CELL = 4096  # Numbers.
 # RGB with no loss, so that a replay can be compared with it exactly. In fragments, so that a crash leaves it readable.

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from worldsvc.client.decoding import Frames, decode_frames
 from worldsvc.client.recording import FRAMES, INPUT, OUTPUT, TABLE
 from worldsvc.client.recording.cells import CellWriter
-from worldsvc.media.encoding import Frames, decode_frames
 from worldsvc.protocol.codec import unpack
 
 _Message: TypeAlias = dict[str, Any]
@@ -34,18 +34,18 @@ class Recorder:
         self._table = (folder / TABLE).open("w", buffering=1, encoding="utf-8")
         self._writer = ThreadPoolExecutor(1, "worldsvc recorder")
         self._failure: Exception | None = None
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         self._pushed: dict[int | None, _Message] = {}  # A stream's inputs, by their numbers.
         self._parts: list[Frames] = []  # Of a chunk that comes in parts.
 
     def note_reply(self, request: bytes, reply: _Message) -> None:
-        self._later(self._write_reply, request, reply, time.monotonic())
+        self._later(self._write_reply, request, reply, time.perf_counter())
 
     def note_push(self, request: bytes) -> None:
         self._later(self._keep_push, request)
 
     def note_streamed(self, chunk: _Message) -> None:
-        self._later(self._write_streamed, chunk, time.monotonic())
+        self._later(self._write_streamed, chunk, time.perf_counter())
 
     def close(self) -> None:
         """Waits until all is written. Raises what has kept any of it from being written."""

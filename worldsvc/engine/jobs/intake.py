@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from worldsvc.engine.image_threads import total_pixels
 from worldsvc.media.encoding import Frames
-from worldsvc.media.images import MAX_PIXELS, Target, load_image, pixels_in_file, to_array
+from worldsvc.media.images import MAX_PIXELS, load_image, pixels_in_file, to_array
+from worldsvc.media.scaling import Target
 from worldsvc.protocol import audio, images, videos
 from worldsvc.protocol.controls import read_script
 from worldsvc.protocol.description import Description

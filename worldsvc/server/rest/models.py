@@ -8,12 +8,14 @@ from starlette.routing import Route
 
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol.description import Description
+from worldsvc.server.access import visible_models
 
 
 async def list_models(request: Request) -> Response:
     """The models, with their modes and their defaults for one-shot requests."""
     engine: Engine = request.app.state.engine
-    return JSONResponse({"object": "list", "data": [_describe_model(engine, each) for each in await engine.models()]})
+    models = visible_models(request, await engine.models())
+    return JSONResponse({"object": "list", "data": [_describe_model(engine, each) for each in models]})
 
 
 async def retrieve_model(request: Request) -> Response:

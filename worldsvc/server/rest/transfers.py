@@ -19,6 +19,8 @@ from starlette.types import Receive, Scope, Send
 
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.server.access import require_admin
+from worldsvc.server.admin import owner_meant
 from worldsvc.server.rest.uploads import in_background, stream_body
 from worldsvc.server.sockets.replies import status
 from worldsvc.server.sockets.robot_sessions import read_id
@@ -28,10 +30,10 @@ _SYNC_EVERY_BYTES = 32 << 20  # The kernel slows every writer, journals too, onc
 
 
 async def export_session(request: Request) -> Response:
-    """The session as one file. It stays open here."""
+    """The session as one file. It stays open here. The admin may export any key's, with `?owner=` as for closing."""
     engine: Engine = request.app.state.engine
     await engine.models()
-    session = engine.registry.find(request.state.owner, request.path_params["id"])
+    session = engine.registry.find(_exported_owner(request), request.path_params["id"])
     async with _scratch_file(engine) as path:
         await engine.export(session, path)
         file = path.open("rb")  # An open file stays readable after it is deleted.
@@ -49,6 +51,15 @@ async def import_session(request: Request) -> Response:
         await _write_file(path, stream_body(request, limit))
         session = await engine.import_session(request.state.owner, session_id, path)
     return JSONResponse(status(session))
+
+
+def _exported_owner(request: Request) -> str:
+    session_id = request.path_params["id"]
+    caller: str = request.state.owner
+    if request.query_params.get("owner", caller) != caller:
+        require_admin(request)
+    has_own = "owner" not in request.query_params and caller in request.app.state.engine.registry.owners_of(session_id)
+    return owner_meant(request, session_id) if request.state.is_admin and not has_own else caller
 
 
 class _Download(StreamingResponse):

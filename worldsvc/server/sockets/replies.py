@@ -6,7 +6,7 @@ from typing import Any
 
 from worldsvc.engine.session import Result, Session
 from worldsvc.media.encoding import encode_frames
-from worldsvc.protocol.messages import FrameFormat
+from worldsvc.protocol.codec import FrameFormat
 
 
 async def chunk_message(session: Session, result: Result, form: FrameFormat, offset: int = 0) -> dict[str, Any]:

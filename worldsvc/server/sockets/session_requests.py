@@ -1,7 +1,5 @@
 """What each request of the session protocol does."""
 
-import hashlib
-import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -23,6 +21,7 @@ from worldsvc.server.sockets.control import read_plan
 from worldsvc.server.sockets.inputs import Inputs, validated
 from worldsvc.server.sockets.replies import chunk_message, status
 from worldsvc.server.sockets.rollout_requests import RolloutRequests, Send
+from worldsvc.server.sockets.scope import KeyScope, TokenScope
 from worldsvc.server.sockets.socket import Socket
 from worldsvc.server.sockets.subscription import Subscription
 from worldsvc.server.validation import refuse_unknown
@@ -35,6 +34,7 @@ class SessionRequests:
         self._engine = engine
         self._socket = socket
         self._owner = owner
+        self._scope = KeyScope() if socket.grant is None else TokenScope(socket.grant, owner, engine.registry)
         self._used: WeakSet[Session] = WeakSet()  # Others may close them.
         self.rollouts = RolloutRequests(engine)
         self._streams: dict[str, Stream] = {}
@@ -48,8 +48,10 @@ class SessionRequests:
     async def handle(self, request: messages.AnyRequest, arrived_at: float, send: Send) -> dict[str, Any] | None:
         """Returns the reply, unless there is none or it has gone through `send` in parts."""
         if isinstance(request, messages.Open):
-            opened = await self._made_by(request.token) or await self._open(request)
-            return self._status(self._use(opened))
+            return self._status(self._use(await self._open(request)))
+        if isinstance(request, messages.Ping):
+            return {"type": "pong"}
+        self._scope.check_use(request.session)
         # The client may send its requests again, and then they must take effect in their order.
         if request.session in self._skipped and not isinstance(request, messages.Close):
             raise ClientGoneError
@@ -70,7 +72,7 @@ class SessionRequests:
     async def _handle_for_session(
         self, request: messages.AnyRequest, arrived_at: float, send: Send
     ) -> dict[str, Any] | None:
-        assert not isinstance(request, messages.Open)
+        assert not isinstance(request, messages.Open | messages.Ping)
         engine = self._engine
         if isinstance(request, messages.Close) and await engine.dismiss(session_key(self._owner, request.session)):
             return {"type": "closed"}
@@ -149,8 +151,9 @@ class SessionRequests:
             f"{request.token}/{number}" if request.token is not None and number else request.token
             for number in range(count)
         ]
-        by_id = dict(zip(map(_new_id, tokens), seeds, strict=True))
-        children = await actions.fork(self._engine, parent, by_id, request.temporary)
+        by_id = dict(zip(map(self._scope.new_id, tokens), seeds, strict=True))
+        async with self._scope.making(by_id):
+            children = await actions.fork(self._engine, parent, by_id, request.temporary)
         statuses = [self._status(self._use(child)) for child in children]
         is_one = request.count is None and request.seeds is None
         return statuses[0] if is_one else {"type": "sessions", "sessions": statuses}
@@ -193,9 +196,9 @@ class SessionRequests:
         session.users.add(self)
         return session
 
-    async def _made_by(self, token: str | None) -> Session | None:
-        """The session that an earlier sending of this request has opened or forked."""
-        session = None if token is None else self._engine.registry.lookup(self._owner, _new_id(token))
+    async def _opened_before(self, session_id: str) -> Session | None:
+        """The session that an earlier sending of this request has opened."""
+        session = self._engine.registry.lookup(self._owner, session_id)
         if session is None:
             return None
         async with session.turn:
@@ -203,14 +206,20 @@ class SessionRequests:
         return session
 
     async def _open(self, request: messages.Open) -> Session:
-        model = await self._engine.model(request.model, lambda each: each.modes)
+        name = self._scope.model_to_open(request.model)
+        session_id = self._scope.new_id(request.token)
+        async with self._scope.making([session_id]):
+            return await self._opened_before(session_id) or await self._open_new(request, name, session_id)
+
+    async def _open_new(self, request: messages.Open, name: str | None, session_id: str) -> Session:
+        model = await self._engine.model(name, lambda each: each.modes)
         mode = next(iter(model.modes), "") if request.mode is None else request.mode
         if mode not in model.modes:
             problem = f"{model.name} has no mode {brief(mode)}; its modes are {', '.join(model.modes) or 'none'}"
             raise ServiceError(Code.UNKNOWN_MODE, problem, "mode")
         async with self._start_inputs(request.inputs, model.modes[mode]) as inputs:
             metadata = SessionMetadata(
-                id=_new_id(request.token),
+                id=session_id,
                 owner=self._owner,
                 model=model.name,
                 mode=mode,
@@ -219,7 +228,7 @@ class SessionRequests:
                 seed=request.seed,
             )
             # The same request may have come on another connection while this one was validated.
-            return await self._made_by(request.token) or await self._engine.open(metadata, model, inputs)
+            return await self._opened_before(session_id) or await self._engine.open(metadata, model, inputs)
 
     async def _stream(self, session: Session, request: messages.Stream) -> None:
         stream = await start_stream(self._engine, session, request.fps, request.token, request.require_realtime)
@@ -236,8 +245,3 @@ class SessionRequests:
             subscription.cancel()
         if stream := self._streams.pop(session_id, None):
             await stream.stop(keeps_time=may_resume)
-
-
-def _new_id(token: str | None) -> str:
-    """The same token gives the same id, so a request that is sent again finds what it made."""
-    return secrets.token_hex(12) if token is None else hashlib.sha256(token.encode()).hexdigest()[:24]

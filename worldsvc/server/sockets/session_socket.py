@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Coroutine, Hashable
+from collections.abc import AsyncIterator, Coroutine, Hashable, Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 from weakref import WeakValueDictionary
 
 from starlette.websockets import WebSocket
+from websockets.frames import CloseCode
 
 from worldsvc.engine.engine import Engine
 from worldsvc.protocol import messages
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES, MessageError, pack
-from worldsvc.protocol.errors import Code, ServiceError, as_service_error, brief
+from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input, brief
+from worldsvc.server.access import visible_models
 from worldsvc.server.sockets.session_requests import SessionRequests
 from worldsvc.server.sockets.socket import Socket
+from worldsvc.server.tokens import token_expired
 
 MAX_REQUESTS_IN_FLIGHT = 32  # Beyond these, the socket is not read.
 
@@ -26,17 +29,52 @@ _SERVER = f"worldsvc/{version('worldsvc')}"
 async def serve_session_socket(websocket: WebSocket) -> None:
     engine: Engine = websocket.app.state.engine
     async with Socket.accept(websocket) as socket:
-        wanted = websocket.query_params.get("protocol", "1")
-        if wanted != str(messages.VERSION):
-            problem = f"this server speaks protocol {messages.VERSION}, not {brief(wanted)}"
-            await socket.send(pack({"type": "error", **ServiceError(Code.UNSUPPORTED_VERSION, problem).as_map()}))
-            await socket.close(1002)
+        try:
+            _negotiate(websocket.query_params, socket)
+        except ServiceError as error:
+            await _end(socket, error, CloseCode.PROTOCOL_ERROR)
             return
-        models = [model.model_dump() for model in await engine.models()]
-        limits = {"message_bytes": MAX_MESSAGE_BYTES, "requests_in_flight": MAX_REQUESTS_IN_FLIGHT}
-        hello = {"type": "hello", "protocol": messages.VERSION, "server": _SERVER, "models": models, "limits": limits}
-        await socket.send(pack(hello))
-        await _Connection(engine, socket).run()
+        await socket.send(socket.pack(await _hello(engine, websocket)))
+        expiry = asyncio.create_task(_end_with_token(socket))
+        try:
+            await _Connection(engine, socket).run()
+        finally:
+            expiry.cancel()
+
+
+def _negotiate(query: Mapping[str, str], socket: Socket) -> None:
+    wanted = query.get("protocol", "1")
+    if wanted != str(messages.VERSION):
+        problem = f"this server speaks protocol {messages.VERSION}, not {brief(wanted)}"
+        raise ServiceError(Code.UNSUPPORTED_VERSION, problem)
+    keys = query.get("keys", "binary")
+    if keys not in ("binary", "string"):
+        raise bad_input("keys", f"expected binary or string; got {brief(keys)}")
+    socket.reads_only_string_keys = keys == "string"
+
+
+async def _hello(engine: Engine, websocket: WebSocket) -> dict[str, Any]:
+    caller = websocket.state
+    return {
+        "type": "hello",
+        "protocol": messages.VERSION,
+        "server": _SERVER,
+        "models": [model.model_dump() for model in visible_models(websocket, await engine.models())],
+        "limits": {"message_bytes": MAX_MESSAGE_BYTES, "requests_in_flight": MAX_REQUESTS_IN_FLIGHT},
+        "owner": caller.owner if caller.grant is None else None,
+        "admin": caller.is_admin,
+    }
+
+
+async def _end_with_token(socket: Socket) -> None:
+    if socket.grant is not None:
+        await asyncio.sleep(socket.grant.seconds_left)
+        await _end(socket, token_expired(), CloseCode.POLICY_VIOLATION)
+
+
+async def _end(socket: Socket, error: ServiceError, code: CloseCode) -> None:
+    await socket.send(pack({"type": "error", **error.as_map()}))
+    await socket.close(code)
 
 
 class _Connection:
@@ -93,7 +131,7 @@ class _Connection:
 
         They do not overtake a reset, a rewind or a stream that replaces an earlier one, which would discard them.
         """
-        if isinstance(request, messages.Open | messages.Ack | messages.Cancel):
+        if isinstance(request, messages.Open | messages.Ping | messages.Ack | messages.Cancel):
             yield
             return
         is_restart = isinstance(request, messages.Reset | messages.Rewind | messages.Stream)

@@ -9,9 +9,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.frames import CloseCode
 
 from worldsvc.engine.workers.process import WorkerGoneError
-from worldsvc.protocol.codec import pack_reply, unpack_map
+from worldsvc.protocol.codec import pack_reply, pack_with_string_keys, unpack_map
 from worldsvc.server.access import SUBPROTOCOL
 from worldsvc.server.sockets.pings import EXTENSION, PingingWebSocket
+from worldsvc.server.tokens import Grant
 
 _READ_AHEAD = 2
 
@@ -22,6 +23,8 @@ class Socket:
     def __init__(self, websocket: WebSocket) -> None:
         self._websocket = websocket
         self.owner = str(websocket.state.owner)
+        self.grant: Grant | None = websocket.state.grant  # If it came with a token.
+        self.reads_only_string_keys = False  # As JavaScript's msgpack does.
         self.connected = True
         self.was_lost = False  # It ended without a goodbye, so its client is likely to come back.
         self._writes_text_keys = False  # In the maps of its arrays.
@@ -50,6 +53,8 @@ class Socket:
 
     def pack(self, reply: object) -> bytes:
         """So that the client can read it with the codec that it writes in."""
+        if self.reads_only_string_keys:
+            return pack_with_string_keys(reply)
         return pack_reply(reply, self._writes_text_keys)
 
     async def send(self, message: bytes | str) -> None:

@@ -1,66 +1,116 @@
-// Images, edits and audio. Each request waits for its result.
+// The view Images and audio. Each request waits for its result, which the browser then keeps.
 
-import { api } from "./access.js";
-import { byId, element, showProblem } from "./view.js";
+import { act, report, requireConnection } from "./actions.js";
+import { inFormWords, setOptions, useField } from "./forms.js";
+import { Card } from "./results.js";
+import { savedResults } from "./store.js";
+import { byId } from "./view.js";
 
 const SAMPLING = ["num_inference_steps", "guidance_scale", "true_cfg_scale", "negative_prompt", "layers"];
+const AUDIO_NAMES = { prompt: "input", output_format: "response_format" };
 
-export const creates = ({ image, audio }) => image || audio;
+const creates = ({ image, audio }) => image || audio;
+const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
 
 export class Create {
-  async start(models, signal) {
-    const form = byId("create-form");
-    const chosen = () => models.find(({ name }) => name === form.elements.model.value);
-    const submit = (event) => {
-      event.preventDefault();
-      showProblem(null);
-      const card = element("li", "", element("progress", ""));
-      byId("create-results").prepend(card);
-      this.#make(chosen(), new FormData(form)).then(
-        (cards) => card.replaceWith(...cards),
-        (error) => (card.remove(), showProblem(error)),
-      );
-    };
-    form.elements.model.replaceChildren(...models.filter(creates).map(({ name }) => new Option(name)));
-    form.elements.model.addEventListener("change", () => this.#showFields(form.elements, chosen()), { signal });
-    form.addEventListener("submit", submit, { signal });
-    this.#showFields(form.elements, chosen());
+  #client;
+  #form = byId("create-form");
+  #list = byId("create-results");
+
+  constructor(client) {
+    this.#client = client;
+    this.#form.elements.model.addEventListener("change", () => this.#fitForm());
+    act(this.#form, () => this.#submit());
+    if (this.isOffered) this.#showSaved().catch(report);
   }
 
-  #showFields(fields, { image, audio }) {
+  get isOffered() {
+    return this.#client.models.some(creates);
+  }
+
+  update() {
+    const names = this.#client.models.filter(creates).map(({ name }) => name);
+    setOptions(this.#form.elements.model, names);
+    if (names.length) this.#fitForm();
+  }
+
+  get #model() {
+    return this.#client.models.find(({ name }) => name === this.#form.elements.model.value);
+  }
+
+  #fitForm() {
+    const fields = this.#form.elements;
+    const { image, audio } = this.#model;
     const { sampling } = image ?? audio;
     const isPlain = image && !("layers" in sampling);
-    const used = { size: isPlain, n: isPlain, image: image?.max_images, audio_length: audio };
-    for (const name of SAMPLING) {
-      used[name] = name in sampling;
-      fields[name].placeholder = sampling[name] ?? "";
-    }
-    for (const [name, isUsed] of Object.entries(used)) fields[name].disabled = fields[name].parentNode.hidden = !isUsed;
+    for (const name of SAMPLING) useField(fields[name], name in sampling, sampling[name]);
+    useField(fields.size, isPlain, image?.size.join("x"));
+    useField(fields.n, isPlain, 1);
+    useField(fields.audio_length, audio, audio?.max_seconds);
+    useField(fields.image, image?.max_images);
     Object.assign(fields.image, { required: !image?.generates, multiple: image?.max_images > 1 });
     fields.prompt.required = !("layers" in sampling);
-    fields.size.placeholder = image?.size.join("x") ?? "";
-    fields.audio_length.placeholder = audio?.max_seconds ?? "";
-    const forms = audio ? ["wav", "flac", "mp3"] : isPlain ? ["png", "jpeg", "webp"] : ["png", "webp"];
-    fields.output_format.replaceChildren(...forms.map((each) => new Option(each)));
+    const imageFormats = isPlain ? ["png", "jpeg", "webp"] : ["png", "webp"];
+    setOptions(fields.output_format, audio ? ["wav", "flac", "mp3"] : imageFormats);
   }
 
-  async #make({ name, audio }, body) {
-    const [prompt, form] = [body.get("prompt"), body.get("output_format")];
-    for (const [from, to] of audio ? [["prompt", "input"], ["output_format", "response_format"]] : []) {
-      body.set(to, body.get(from));
-      body.delete(from);
-    }
-    const route = audio ? "audio/generate" : body.get("image")?.size ? "images/edits" : "images/generations";
-    const response = await api(`v1/${route}`, { method: "POST", body });
-    if (!response.ok) throw new Error((await response.json()).error.message);
-    const asBlob = ({ b64_json }) => new Blob([Uint8Array.from(atob(b64_json), (c) => c.charCodeAt(0))], { type: `image/${form}` });
-    const files = audio ? [await response.blob()] : (await response.json()).data.map(asBlob);
-    const facts = [name, `seed ${response.headers.get("x-seed")}`, `${Number(response.headers.get("x-inference-time-s")).toFixed(1)} s`];
-    return files.map((file) => {
-      const src = URL.createObjectURL(file);
-      const result = Object.assign(element(audio ? "audio" : "img", ""), { src }, audio ? { controls: true } : { alt: prompt });
-      const save = Object.assign(element("a", "quiet", "Save"), { href: src, download: `worldsvc.${form}` });
-      return element("li", "", result, element("b", "", prompt), element("p", "quiet", facts.join(" · ")), save);
+  async #showSaved() {
+    const results = await savedResults.of(this.#client.owner);
+    this.#list.append(...results.toReversed().map((result) => this.#card(result).node));
+  }
+
+  /** It does not wait for the result, so that the next can be asked for meanwhile. */
+  #submit() {
+    requireConnection(this.#client);
+    const fields = new FormData(this.#form);
+    const request = new AbortController();
+    const waiting = new Card(fields.get("prompt"));
+    waiting.describe([this.#model.name, "in progress"]);
+    waiting.setButton("Cancel", () => request.abort());
+    this.#list.prepend(waiting.node);
+    this.#make(this.#model, fields, request.signal)
+      .then((results) => this.#keep(results, waiting))
+      .catch((error) => request.signal.aborted || report(error, this.#form))
+      .finally(() => waiting.remove());
+  }
+
+  async #make({ name, audio }, fields, signal) {
+    const prompt = fields.get("prompt");
+    const format = fields.get("output_format");
+    const body = new FormData();
+    for (const [field, value] of fields) body.append((audio && AUDIO_NAMES[field]) || field, value);
+    const imageRoute = fields.get("image")?.size ? "images/edits" : "images/generations";
+    const response = await this.#client.fetch(`v1/${audio ? "audio/generate" : imageRoute}`, {
+      method: "POST",
+      body,
+      signal,
     });
+    const asFile = ({ b64_json }) => new Blob([fromBase64(b64_json)], { type: `image/${format}` });
+    const files = audio ? [await response.blob()] : (await response.json()).data.map(asFile);
+    const seed = response.headers.get("x-seed");
+    const facts = [name, `seed ${seed}`, `${Number(response.headers.get("x-inference-time-s")).toFixed(1)} s`];
+    const adjustments = JSON.parse(response.headers.get("x-adjustments")).map((each) => inFormWords(each, this.#form));
+    const shared = { owner: this.#client.owner, prompt, facts, adjustments };
+    return files.map((file, index) => ({ ...shared, file, name: `worldsvc-${seed}-${index + 1}.${format}` }));
+  }
+
+  /** A result that the browser has no room for is still shown. */
+  async #keep(results, waiting) {
+    const unsaved = () => report(new Error("The browser cannot keep this result. Download it before you reload."));
+    for (const result of results.toReversed()) {
+      const id = await savedResults.add(result).catch(unsaved);
+      waiting.node.after(this.#card({ ...result, id }).node);
+    }
+  }
+
+  #card({ id, prompt, facts, adjustments, file, name }) {
+    const card = new Card(prompt);
+    card.describe(facts, adjustments);
+    card.showFile(file, name);
+    card.setButton("Delete", async () => {
+      if (id !== undefined) await savedResults.delete(id);
+      card.remove();
+    });
+    return card;
   }
 }

@@ -1,74 +1,87 @@
-// The tabs, and staying connected. Only the visible tab holds a session.
+// Connecting, and the tabs. Each view is made once, and `update` tells it of every change outside it.
 
-import { api, setKey } from "./access.js";
-import { Connection } from "./connection.js";
-import { Create, creates } from "./create.js";
-import { watchMemory } from "./memory.js";
+import { Account } from "./account.js";
+import { ignoreSecondClicks } from "./actions.js";
+import { Create } from "./create.js";
+import { Memory } from "./memory.js";
 import { Play } from "./play.js";
-import { Steer, steerableMode } from "./steer.js";
 import { Task } from "./task.js";
-import { Videos } from "./video.js";
+import { Videos } from "./videos.js";
 import { byId, showProblem, sleep } from "./view.js";
+import { ConnectionError } from "./worldsvc.js";
 
-const TABS = ["play", "task", "video", "create"];
-const PANELS = { play: Play, steer: Steer, task: Task, video: Videos, create: Create };
-const isBuiltIn = ({ family }) => family === "tabletop"; // The page has its simulator, and draws its scenes.
-let connection = null;
-let chosen = "play";
-let running = new AbortController();
+const VIEWS = { play: Play, task: Task, video: Videos, create: Create, memory: Memory };
+const STATUS = { connected: "Connected", reconnecting: "Reconnecting…", closed: "Not signed in" };
 
-function show(name) {
-  chosen = name;
-  running.abort();
-  running = new AbortController();
-  showProblem(null);
-  const models = connection?.models ?? [];
-  const model = models.find((each) => (name === "play" ? each.name === byId("world").value : isBuiltIn(each)));
-  const panel = name === "play" && model && !isBuiltIn(model) ? "steer" : name;
-  for (const other of Object.keys(PANELS)) byId(other).hidden = other !== panel;
-  for (const tab of TABS) byId(`${tab}-tab`).setAttribute("aria-selected", tab === name);
-  byId("world").hidden = name !== "play" || byId("world").length < 2;
-  if (!connection) return;
-  if (name === "video" || name === "create") return new PANELS[name]().start(models, running.signal).catch(showProblem);
-  if (model) return new PANELS[panel]().start(connection, model, running.signal).catch(showProblem);
-  byId(panel).hidden = true;
-  showProblem({ message: "No model here can be played. Add `tabletop` to the models that you serve." });
+const views = new Map();
+const account = new Account(() => Promise.allSettled([...views.values()].map((view) => view.closeSessions?.())));
+const tabOf = (name) => byId(`${name}-tab`);
+
+function showStatus(state) {
+  byId("status").textContent = STATUS[state];
+  byId("status").classList.toggle("live", state === "connected");
 }
 
-function offer(models) {
-  const before = byId("world").value;
-  const worlds = models.filter((model) => isBuiltIn(model) || steerableMode(model));
-  byId("world").replaceChildren(...worlds.map(({ name }) => new Option(name, name, false, name === before)));
-  const has = { play: worlds.length, task: models.some(isBuiltIn), video: models.some(({ video }) => video), create: models.some(creates) };
-  for (const tab of TABS) byId(`${tab}-tab`).hidden = !has[tab];
-  if (!has[chosen]) chosen = TABS.find((tab) => has[tab]) ?? chosen;
-}
-
-async function stayConnected() {
-  for (; ; await sleep(1000)) {
-    const needsKey = (await api("v1/models").catch(() => null))?.status === 401;
-    byId("key-form").hidden = !needsKey;
-    if (needsKey) continue;
-    connection = await Connection.open().catch(() => null);
-    if (!connection) continue;
-    Object.assign(byId("status"), { className: "live", textContent: connection.models.map(({ name }) => name).join(", ") });
-    offer(connection.models);
-    show(chosen);
-    await new Promise((resolve) => connection.addEventListener("close", resolve));
-    connection = null;
-    running.abort();
-    Object.assign(byId("status"), { className: "", textContent: "Reconnecting…" });
+function render(client) {
+  showStatus(client.state);
+  account.render();
+  if (client.state === "closed") account.askForKey(client.error);
+  const offered = [...views.keys()].filter((name) => client.state !== "closed" && views.get(name).isOffered);
+  const chosen = offered.find((name) => location.hash === `#${name}`) ?? offered[0];
+  for (const [name, view] of views) {
+    Object.assign(tabOf(name), { hidden: !offered.includes(name), tabIndex: name === chosen ? 0 : -1 });
+    tabOf(name).setAttribute("aria-selected", name === chosen);
+    byId(name).hidden = name !== chosen;
+    view.update(name === chosen && !document.hidden);
   }
 }
 
-for (const name of TABS) byId(`${name}-tab`).addEventListener("click", () => show(name));
-byId("world").addEventListener("change", (event) => (event.target.blur(), show("play")));
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  setKey(byId("key").value);
-  byId("key").value = "";
-});
-addEventListener("pagehide", () => running.abort());
-show(chosen);
-watchMemory();
-stayConnected();
+function listenToTabs(client) {
+  const choose = (name) => {
+    history.replaceState(null, "", `#${name}`);
+    showProblem("");
+    render(client);
+  };
+  for (const name of views.keys()) {
+    tabOf(name).addEventListener("click", () => {
+      choose(name);
+      if (name === "play") byId("play-view").focus(); // On the tab, the arrow keys would change it again.
+    });
+    tabOf(name).addEventListener("keydown", (event) => {
+      const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      if (!step) return;
+      event.preventDefault();
+      const shown = [...views.keys()].filter((each) => !tabOf(each).hidden);
+      const next = shown.at((shown.indexOf(name) + step) % shown.length);
+      choose(next);
+      tabOf(next).focus();
+    });
+  }
+}
+
+/** Null if the server refuses. */
+async function firstConnection() {
+  for (; ; await sleep(1000)) {
+    try {
+      return await account.connect();
+    } catch (error) {
+      if (error instanceof ConnectionError) continue;
+      showStatus("closed");
+      account.askForKey(error);
+      return null;
+    }
+  }
+}
+
+ignoreSecondClicks();
+byId("problem-dismiss").addEventListener("click", () => showProblem(""));
+const client = await firstConnection();
+byId("waiting").hidden = true;
+if (client) {
+  for (const [name, View] of Object.entries(VIEWS)) views.set(name, new View(client));
+  listenToTabs(client);
+  client.addEventListener("statechange", () => render(client));
+  document.addEventListener("visibilitychange", () => render(client));
+  addEventListener("hashchange", () => render(client));
+  render(client);
+}

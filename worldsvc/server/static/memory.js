@@ -1,75 +1,87 @@
-// Live memory and time, from /stats.
+// The admin's view Memory, from /stats.
 
-import { api } from "./access.js";
-import { byId, element, sleep } from "./view.js";
+import { breakdown, formatBytes, total } from "./bytes.js";
+import { SessionTable } from "./sessions.js";
+import { byId, element, setText, sleep } from "./view.js";
 
-const PALETTE = ["#7c9cff", "#3ecf8e", "#f0b24a", "#e8749b", "#54c7dd", "#b08cf2", "#c7cf5a", "#e88a5c"];
-const MOST_SESSIONS = 50;
-const colours = new Map();
+const POLL_MS = 1000;
+const PATIENCE_MS = 10_000;
 
-const total = (byName) => Object.values(byName).reduce((a, b) => a + b, 0);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
-function formatBytes(count) {
-  const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);
-  return `${(count / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+export class Memory {
+  #client;
+  #table = new SessionTable((session) => this.#close(session));
+  #isVisible = false;
+
+  constructor(client) {
+    this.#client = client;
+    this.#poll();
+  }
+
+  get isOffered() {
+    return this.#client.isAdmin;
+  }
+
+  update(isVisible) {
+    const hasAppeared = isVisible && !this.#isVisible;
+    this.#isVisible = isVisible;
+    if (this.#client.state !== "connected") this.#showStale();
+    else if (hasAppeared) this.#refresh();
+  }
+
+  async #poll() {
+    for (; ; await sleep(POLL_MS)) if (this.#isVisible) await this.#refresh();
+  }
+
+  async #refresh() {
+    let stats;
+    try {
+      stats = await (await this.#client.fetch("stats", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+    } catch {
+      return this.#showStale();
+    }
+    byId("memory").classList.remove("stale");
+    setText(byId("memory-total"), `${formatBytes(stats.total_nbytes)} in sessions`);
+    setText(byId("session-count"), stats.sessions.length);
+    byId("devices").replaceChildren(...Object.entries(stats.devices).map(showDevice), showDisk(stats.disk));
+    byId("workers").replaceChildren(...stats.workers.map(showWorker));
+    this.#table.show(stats.sessions);
+  }
+
+  #showStale() {
+    byId("memory").classList.add("stale");
+    setText(byId("memory-total"), "out of date: the server does not answer");
+  }
+
+  async #close({ id, owner }) {
+    if (!confirm(`Close the session ${id}? Its owner will lose it.`)) return;
+    await this.#client.fetch(`v1/sessions/${encodeURIComponent(id)}?owner=${owner}`, { method: "DELETE" });
+    await this.#refresh();
+  }
 }
 
-/** A name keeps its colour wherever it appears. */
-function swatch(name, grow) {
-  if (!colours.has(name)) colours.set(name, PALETTE[colours.size % PALETTE.length]);
-  const node = element("i", "");
-  node.style.background = colours.get(name);
-  if (grow) node.style.flexGrow = grow;
-  return node;
+function showPlace(name, notes, parts) {
+  const title = element("div", { className: "row" }, element("b", {}, name), formatBytes(total(parts)));
+  return element("div", {}, title, element("p", { className: "quiet" }, notes.join("; ")), ...breakdown(parts));
 }
 
-function breakdown(tag, title, note, parts) {
-  const entries = Object.entries(parts).sort(([, a], [, b]) => b - a);
-  const line = ([name, bytes]) => element("li", "", swatch(name), name, element("span", "", formatBytes(bytes)));
-  return element(
-    tag,
-    "",
-    element("div", "row", element("b", "", title), element("span", "", formatBytes(total(parts)))),
-    element("p", "quiet", note),
-    element("div", "bar", ...entries.map(([name, bytes]) => swatch(name, bytes))),
-    element("ul", "legend", ...entries.map(line)),
-  );
-}
-
-function showDevice([name, { weights, session_state, workspace, budget, resident, reserved, committed_time, wanted_time }]) {
-  const process = resident ?? reserved;
+function showDevice([name, device]) {
+  const { weights, session_state, workspace, budget, committed_time, wanted_time } = device;
+  const process = device.resident ?? device.reserved;
   const notes = [`sessions may take ${formatBytes(budget)}`];
   if (process) notes.push(`the worker holds ${formatBytes(process)}`);
   if (committed_time !== undefined) notes.push(`${percent(committed_time)} of its time is committed`);
   if (wanted_time > committed_time) notes.push(`${percent(wanted_time)} is wanted`);
-  return breakdown("div", name, notes.join("; "), { weights, "session state": session_state, workspace });
+  return showPlace(name, notes, { weights, "session state": session_state, workspace });
+}
+
+function showDisk({ budget = 0, session_state = 0 }) {
+  return showPlace("disk", [`sessions may take ${formatBytes(budget)}`], { "session state": session_state });
 }
 
 function showWorker({ id, ranks, alive, draining, queued }) {
-  const state = alive ? (draining ? "draining" : `${queued} steps queued`) : "down, so its figures are stale";
-  return element("li", "quiet", [`worker ${id}`, ...ranks.map(({ device }) => device), state].join(" · "));
-}
-
-function showSession({ id, worker, model, mode, tier, steps, items, shared_nbytes, realtime, wanted_time, late_chunks }) {
-  const notes = [model, mode, `worker ${worker ?? "none"}`, tier, `step ${steps}`, `${formatBytes(total(shared_nbytes))} shared`];
-  if (wanted_time) notes.push(realtime ? "in real time" : "not in real time");
-  if (wanted_time || late_chunks) notes.push(`${late_chunks} late chunks`);
-  return breakdown("li", id, notes.join(" · "), items);
-}
-
-export async function watchMemory() {
-  for (; ; await sleep(1000)) {
-    const response = document.hidden ? null : await api("stats").catch(() => null);
-    if ([401, 403].includes(response?.status)) byId("memory-total").textContent = "needs the admin key";
-    if (!response?.ok) continue;
-    const stats = await response.json();
-    const largest = stats.sessions.toSorted((a, b) => total(b.nbytes) - total(a.nbytes)).slice(0, MOST_SESSIONS);
-    byId("memory-total").textContent = `${formatBytes(stats.total_nbytes)} in sessions`;
-    byId("session-count").textContent =
-      largest.length < stats.sessions.length ? `the largest ${largest.length} of ${stats.sessions.length}` : largest.length;
-    byId("devices").replaceChildren(...Object.entries(stats.devices).map(showDevice));
-    byId("workers").replaceChildren(...stats.workers.map(showWorker));
-    byId("sessions").replaceChildren(...largest.map(showSession));
-  }
+  const work = draining ? "draining" : `${queued} steps queued`;
+  const parts = [`worker ${id}`, ...ranks.map(({ device }) => device), alive ? work : "down, so its figures are stale"];
+  return element("li", { className: "quiet" }, parts.join(" · "));
 }

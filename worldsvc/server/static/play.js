@@ -1,137 +1,268 @@
-// Playing: the server streams frames from the newest controls.
+// The view Play. Whatever happens changes its few fields, and then `#sync` makes the stream and the page agree with them.
 
-import { FrameRate, Meter, asMilliseconds, byId, paint, rows, showProblem, stack } from "./view.js";
-import { SIZE, SPEED, clamp, findPusher, render, scatter } from "./world.js";
-
-const KEYS = {
-  ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1],
-  KeyA: [-1, 0], KeyD: [1, 0], KeyW: [0, -1], KeyS: [0, 1],
-};
-const PACE = 0.6; // Full speed crosses the table in a second, which is too fast to aim.
-const CHUNK = 4;
-const MARK_EVERY = 8; // Chunks, so about a second.
-const MARKS = 10;
+import { act, report, requireConnection } from "./actions.js";
+import { Clip } from "./clip.js";
+import { setOptions, useField } from "./forms.js";
+import { helpFor, padButtons } from "./pad.js";
+import { Playback } from "./playback.js";
+import { Saved } from "./store.js";
+import { isTabletop, picture, scatter } from "./tabletop.js";
+import { byId, setText } from "./view.js";
+import { playableMode, Worlds } from "./worlds.js";
+import { draw } from "./worldsvc.js";
 
 export class Play {
-  #keys = new Set();
-  #pointer = null;
-  #pusher = null;
-  #frames = [];
-  #inputs = 0;
-  #marks = []; // Their names, oldest first.
-  #sentAt = new Map();
-  #meters = {
-    rate: new FrameRate("play-rate"),
-    latency: new Meter("play-latency", asMilliseconds),
-    step: new Meter("play-step", asMilliseconds),
-  };
+  #client;
+  #worlds;
+  #model = null;
+  #start = null; // The picture that the next world begins with: a file, or a scene of the tabletop.
+  #wantsToPlay = new Saved(sessionStorage, "playing", false);
+  #isVisible = false;
+  #playback = null;
+  #clip = new Clip();
+  #form = byId("play-form");
 
-  /** Runs until `signal` is aborted. */
-  async start(connection, model, signal) {
-    const image = this.#newScene();
-    const { session } = await connection.request("open", { model: model.name, mode: "play", inputs: { image } });
-    if (signal.aborted) return connection.send("close", { session });
-    Object.assign(this, { connection, session });
-    const timer = setInterval(() => this.#showFrame(), 1000 / model.fps);
-    signal.addEventListener("abort", () => {
-      clearInterval(timer);
-      connection.listeners.delete(session);
-      connection.send("close", { session });
-    });
-    let chunks = 0;
-    connection.listeners.set(session, (message) => {
-      if (message.type === "error") showProblem(message);
-      if (message.type !== "chunk") return;
-      connection.send("ack", { session, chunks: ++chunks }); // A browser answers pings even while the page is stuck.
-      this.#take(message);
-    });
-    this.#listen(signal);
-    connection.request("stream", { session, acknowledges: true }).catch(showProblem);
-    this.#steer();
+  constructor(client) {
+    this.#client = client;
+    this.#worlds = new Worlds(client, () => this.#sync());
+    const online = (control, work) =>
+      act(control, () => {
+        requireConnection(client);
+        return work();
+      });
+    act(byId("play-toggle"), () => (this.#isPlaying ? this.#setPlaying(false) : this.#resume()));
+    act(byId("play-clip"), () => this.#saveClip());
+    act(byId("play-model"), () => this.#enter(this.#models.find(({ name }) => name === byId("play-model").value)));
+    act(byId("play-world"), () => this.#switchWorld(byId("play-world").value));
+    act(this.#form.elements.image, () => this.#beginWithFile());
+    online(this.#form, () => (this.#worlds.session ? this.#steer() : this.#begin(this.#start)));
+    online(byId("play-new"), () => this.#newScene());
+    online(byId("play-mark"), async () => this.#note(`Marked at chunk ${await this.#worlds.mark()}.`));
+    online(byId("play-rewind"), () => this.#rewind());
+    online(byId("play-fork"), () => this.#fork());
+    online(byId("play-end"), () => this.#end());
   }
 
-  #listen(signal) {
-    const canvas = byId("play-view");
-    const on = (target, types, change) => {
-      for (const type of types) target.addEventListener(type, (event) => change(event) && this.#steer(), { signal });
-    };
-    on(window, ["keydown", "keyup"], (event) => {
-      if (!(event.code in KEYS) || event.target.matches?.("input") || (event.type === "keydown" && (event.ctrlKey || event.metaKey))) return false;
-      event.preventDefault();
-      this.#keys[event.type === "keydown" ? "add" : "delete"](event.code);
-      return !event.repeat;
-    });
-    on(canvas, ["pointerdown", "pointermove"], (event) => {
-      if (event.type === "pointerdown") canvas.setPointerCapture(event.pointerId);
-      else if (!this.#pointer) return false;
-      this.#pointer = [event.offsetX / canvas.clientWidth, event.offsetY / canvas.clientHeight];
-      return event.type === "pointerdown"; // While it is held, every chunk steers anew.
-    });
-    on(window, ["pointerup", "pointercancel", "blur"], (event) => {
-      this.#pointer = null;
-      if (event.type === "blur") this.#keys.clear();
-      return true;
-    });
-    byId("play-rewind").addEventListener("click", () => this.#rewind().catch(showProblem), { signal });
-    byId("play-reset").addEventListener("click", () => this.#reset().catch(showProblem), { signal });
+  get isOffered() {
+    return this.#models.length > 0;
   }
 
-  #newScene() {
-    const picture = render(scatter());
-    this.#frames = [];
-    this.#pusher = findPusher(picture);
-    paint(byId("play-view"), picture);
-    return stack([picture], SIZE);
+  update(isVisible) {
+    const models = this.#models;
+    const names = models.map(({ name }) => name);
+    this.#isVisible = isVisible;
+    setOptions(byId("play-model"), names);
+    byId("play-model").closest("label").hidden = models.length < 2;
+    if (models.length && !names.includes(this.#model?.name)) {
+      this.#enter(models.find(({ name }) => name === this.#worlds.lastModel) ?? models[0]).catch(report);
+    }
+    this.#sync();
   }
 
-  async #reset() {
-    await this.connection.request("reset", { session: this.session, inputs: { image: this.#newScene() } });
-    this.#frames = [];
-    this.#marks = [];
-    this.#steer();
+  closeSessions() {
+    this.#setPlaying(false);
+    return this.#worlds.endAll();
   }
 
-  /** The newest mark may be only a moment old, so it is passed over. */
+  get #models() {
+    return this.#client.models.filter(playableMode);
+  }
+
+  get #mode() {
+    return this.#model.modes[playableMode(this.#model)];
+  }
+
+  /** The name of the start input that takes a picture, if there is one. */
+  get #imageName() {
+    return Object.keys(this.#mode.start).find((name) => this.#mode.start[name].kind === "image");
+  }
+
+  get #needsPicture() {
+    return !this.#worlds.session && !this.#start && this.#mode.start[this.#imageName]?.required;
+  }
+
+  get #isPlaying() {
+    return this.#wantsToPlay.value && this.#worlds.session !== null;
+  }
+
+  // What the visitor does.
+
+  async #enter(model) {
+    this.#model = model;
+    this.#showModel();
+    await this.#worlds.enter(model.name);
+    this.#showWorld();
+  }
+
+  async #resume() {
+    requireConnection(this.#client);
+    if (this.#worlds.session) this.#setPlaying(true);
+    else await this.#begin(this.#start);
+  }
+
+  async #begin(start) {
+    const { prompt, image } = this.#form.elements;
+    if (!this.#worlds.session) this.#start = start; // It may have to wait for the prompt.
+    this.#sync();
+    if (!prompt.disabled && !prompt.reportValidity()) return;
+    if (this.#needsPicture) return image.focus();
+    const inputs = start ? { [this.#imageName]: start } : undefined;
+    try {
+      await this.#worlds.begin(this.#model, { inputs, prompt: prompt.disabled ? undefined : prompt.value });
+    } catch (error) {
+      if (error.field !== this.#imageName && error.code !== "too_large") throw error;
+      if (start === this.#start) this.#start = this.#freshScene();
+      this.#sync();
+      throw new Error(`This picture cannot be used: ${error.message.split("; ").at(-1)}.`);
+    }
+    this.#start = start;
+    this.#note("");
+    this.#setPlaying(true);
+  }
+
+  async #beginWithFile() {
+    const { image } = this.#form.elements;
+    const [file] = image.files;
+    image.value = ""; // So the same file can be chosen again.
+    requireConnection(this.#client);
+    if (file) await this.#begin(file);
+  }
+
+  /** Other models start over from the same picture, with other noise. A world that is gone is simply replaced. */
+  async #newScene() {
+    const hadWorld = this.#worlds.session !== null;
+    const start = this.#freshScene() ?? this.#start;
+    await this.#begin(start).catch((error) => {
+      if (!hadWorld || this.#worlds.session) throw error;
+      return this.#begin(start);
+    });
+  }
+
+  #freshScene() {
+    return isTabletop(this.#model) ? picture(scatter()) : null;
+  }
+
+  async #steer() {
+    const prompt = this.#form.elements.prompt.value;
+    this.#note(`“${prompt}” applies from chunk ${await this.#worlds.setPrompt(prompt)}.`);
+    this.#setPlaying(true);
+  }
+
   async #rewind() {
-    if (this.#marks.length > 1) this.#marks.pop();
-    if (!this.#marks.length) return;
-    await this.connection.request("rewind", { session: this.session, mark: this.#marks.at(-1) });
-    this.#frames = [];
-    this.#steer();
+    const chunk = await this.#worlds.rewind();
+    this.#showWorld(`Back at chunk ${chunk}.`);
+    this.#setPlaying(true);
   }
 
-  #mark() {
-    const free = Array.from({ length: MARKS }, (_, slot) => `${slot}`).find((name) => !this.#marks.includes(name));
-    const mark = free ?? this.#marks.shift();
-    this.#marks.push(mark);
-    this.connection.request("mark", { session: this.session, mark }).catch(showProblem);
+  async #fork() {
+    await this.#worlds.fork();
+    this.#showWorld("You are in a copy. The world that you left waits under World.");
+    this.#setPlaying(true);
   }
 
-  #steer() {
-    const held = (axis) => [...this.#keys].reduce((sum, key) => sum + KEYS[key][axis], 0);
-    const towards = (axis) => (this.#pointer[axis] - this.#pusher[axis]) / (SPEED * CHUNK);
-    const velocity = [0, 1].map((axis) => PACE * clamp((this.#pointer && this.#pusher ? towards : held)(axis), -1, 1));
-    const input = this.#inputs++;
-    this.#sentAt.set(input, performance.now());
-    this.connection.send("input", { session: this.session, input, inputs: { actions: Array(CHUNK).fill(velocity) } });
+  async #switchWorld(id) {
+    await this.#worlds.enter(this.#model.name, id);
+    this.#showWorld();
+    this.#setPlaying(true);
   }
 
-  #take(chunk) {
-    const frames = rows(chunk.outputs.frames).map((pixels) => ({ pixels }));
-    frames[0].sentAt = this.#sentAt.get(chunk.input);
-    for (const input of this.#sentAt.keys()) if (input <= chunk.input) this.#sentAt.delete(input);
-    this.#frames = [...this.#frames.slice(-2), ...frames]; // Showing old frames would only add delay.
-    this.#meters.step.add(chunk.timing.total_ms);
-    this.#pusher = findPusher(frames.at(-1).pixels);
-    if (this.#pointer) this.#steer();
-    if (chunk.index % MARK_EVERY === 0) this.#mark();
+  async #end() {
+    await this.#worlds.end();
+    this.#setPlaying(false);
+    await this.#enter(this.#model);
   }
 
-  #showFrame() {
-    const frame = this.#frames.shift();
-    if (!frame) return;
-    paint(byId("play-view"), frame.pixels);
-    this.#meters.rate.tick();
-    if (frame.sentAt) this.#meters.latency.add(performance.now() - frame.sentAt);
+  async #saveClip() {
+    this.#note("Saving the clip…");
+    await this.#clip.save(this.#model.fps).finally(() => this.#note(""));
+  }
+
+  #setPlaying(wanted) {
+    this.#wantsToPlay.value = wanted;
+    this.#sync();
+    if (!wanted || !this.#isVisible) return;
+    byId("play-view").focus(); // Else the keys would type into a field, and Space would press the button again.
+    byId("play-pad").parentNode.scrollTo(0, 0);
+  }
+
+  // What follows from it.
+
+  /** Only a world that is in view takes the device's time. */
+  #sync() {
+    if (!this.#model) return;
+    const wanted = this.#isPlaying && this.#isVisible ? this.#worlds.session : null;
+    if (wanted !== (this.#playback?.session ?? null)) {
+      this.#playback?.stop();
+      this.#playback = wanted && this.#startPlayback(wanted);
+    }
+    if (this.#client.state !== "connected") this.#playback?.suspend();
+    this.#render();
+  }
+
+  #startPlayback(session) {
+    const onframe = (frame) => {
+      this.#clip.add(frame, session.model.fps);
+      this.#renderState();
+    };
+    const onend = (error) => {
+      if (error && this.#client.state !== "closed") report(this.#worlds.noteError(error, session.id));
+      this.#setPlaying(false);
+    };
+    return new Playback(session, { onframe, onend });
+  }
+
+  #render() {
+    const { session } = this.#worlds;
+    const worlds = this.#worlds.of(this.#model.name).sort((a, b) => a.number - b.number);
+    const ids = worlds.map(({ id }) => id);
+    const names = worlds.map(({ number }) => `World ${number}`);
+    setOptions(byId("play-world"), ids, names);
+    if (!this.#worlds.isChanging) byId("play-world").value = session?.id;
+    byId("play-worlds").hidden = !worlds.length;
+    for (const name of ["mark", "rewind", "fork", "end"]) byId(`play-${name}`).disabled = !session;
+    setText(byId("play-toggle"), this.#isPlaying ? "Pause" : "Play");
+    this.#renderState();
+  }
+
+  #renderState() {
+    byId("play-clip").disabled = this.#clip.isEmpty;
+    setText(byId("play-state"), this.#state);
+  }
+
+  get #state() {
+    const { prompt } = this.#form.elements;
+    if (this.#client.state !== "connected") return "Reconnecting…";
+    if (this.#isPlaying) return this.#playback?.hasDrawn ? "" : "Starting…";
+    if (this.#worlds.session) return "Paused";
+    if (this.#worlds.isChanging) return "Starting…";
+    if (this.#needsPicture) return "Choose a start image to begin.";
+    return !prompt.disabled && !prompt.value ? "Describe a scene to begin." : "Press Play to begin.";
+  }
+
+  #showModel() {
+    const { inputs, outputs } = this.#mode;
+    const { prompt, image } = this.#form.elements;
+    const [height, width] = outputs.frames.shape;
+    Object.assign(byId("play-view"), { width, height }); // That also clears it.
+    byId("play").style.setProperty("--aspect", width / height);
+    byId("play-model").value = this.#model.name;
+    byId("play-prompt").hidden = !inputs.prompt;
+    useField(prompt, inputs.prompt, inputs.prompt?.about);
+    useField(image, this.#imageName);
+    byId("play-pad").replaceChildren(...padButtons(inputs, () => this.#playback?.controls));
+    setText(byId("play-help"), helpFor(this.#model, inputs));
+    this.#start = this.#freshScene();
+    this.#clip = new Clip();
+  }
+
+  #showWorld(note = "") {
+    const { session } = this.#worlds;
+    this.#note(note);
+    if (session) this.#form.elements.prompt.value = session.prompt;
+    else if (isTabletop(this.#model)) draw(byId("play-view"), this.#start);
+  }
+
+  #note(text) {
+    setText(byId("play-note"), text);
   }
 }

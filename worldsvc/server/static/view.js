@@ -1,66 +1,55 @@
 // Small helpers for drawing. Text only ever enters the page as text nodes.
 
-import { NdArray } from "./msgpack.js";
-
 export const byId = (id) => document.getElementById(id);
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-export function element(tag, className, ...children) {
-  const node = Object.assign(document.createElement(tag), { className });
+export function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
   return node;
 }
 
-export function showProblem(error) {
-  Object.assign(byId("problem"), { textContent: error?.message ?? "", hidden: !error });
+/** Setting the same text again would end a selection in it, and make a screen reader repeat it. */
+export function setText(node, text) {
+  if (node.textContent !== String(text)) node.textContent = text;
 }
 
-export function paint(canvas, rgb) {
-  const image = new ImageData(canvas.width, canvas.height);
-  for (let index = 0; index < image.data.length; index++) {
-    image.data[index] = index % 4 === 3 ? 255 : rgb[index - (index >> 2)];
-  }
-  canvas.getContext("2d").putImageData(image, 0, 0);
+/** Makes `nodes` the children, and leaves those that are in their place alone, so they keep their focus. */
+export function arrange(parent, nodes) {
+  const kept = new Set(nodes);
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  nodes.forEach((node, index) => {
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
 }
 
-/** The rows of an array, along its first axis. */
-export function rows({ shape, values }) {
-  const size = values.length / shape[0];
-  return Array.from({ length: shape[0] }, (_, row) => values.subarray(row * size, (row + 1) * size));
+export function showProblem(text) {
+  byId("problem").hidden = !text;
+  byId("problem-text").textContent = text;
 }
 
-export function stack(frames, side) {
-  const values = new Uint8Array(frames.length * frames[0].length);
-  frames.forEach((frame, index) => values.set(frame, index * frame.length));
-  return new NdArray("|u1", [frames.length, side, side, 3], values);
-}
+export const asMilliseconds = (value) => `${value.toFixed(0)} ms`;
 
 /** Shows the mean of recent readings. */
 export class Meter {
+  #node;
+  #format;
+  #count;
   #readings = [];
 
-  constructor(id, format) {
-    Object.assign(this, { id, format });
+  constructor(id, format, count = 30) {
+    this.#node = byId(id);
+    this.#format = format;
+    this.#count = count;
   }
 
   add(reading) {
-    this.#readings = [...this.#readings.slice(-29), reading];
-    byId(this.id).textContent = this.format(this.#readings.reduce((a, b) => a + b) / this.#readings.length);
-  }
-}
-
-export const asMilliseconds = (mean) => `${mean.toFixed(0)} ms`;
-
-export class FrameRate extends Meter {
-  #last = -Infinity;
-
-  constructor(id) {
-    super(id, (interval) => (1000 / interval).toFixed(0));
+    this.#readings = [...this.#readings, reading].slice(-this.#count);
+    setText(this.#node, this.#format(this.#readings.reduce((a, b) => a + b) / this.#readings.length));
   }
 
-  tick() {
-    const now = performance.now();
-    if (now - this.#last < 1000) this.add(now - this.#last); // A longer gap is a pause.
-    this.#last = now;
+  clear() {
+    this.#readings = [];
+    setText(this.#node, "–");
   }
 }

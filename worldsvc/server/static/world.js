@@ -6,7 +6,12 @@ export const SPEED = 0.03;
 const RADII = [0.075, 0.09, 0.09, 0.09];
 const LIGHTNESS = [1, 2, 2, 2];
 const BACKGROUND = [24, 26, 32];
-const PAINTS = [[245, 245, 245], [230, 50, 50], [50, 200, 70], [60, 90, 240]];
+const PAINTS = [
+  [245, 245, 245],
+  [230, 50, 50],
+  [50, 200, 70],
+  [60, 90, 240],
+];
 const TOLERANCE = 1e-4;
 
 export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
@@ -24,7 +29,12 @@ export function scatter(clearance = 0.04) {
 }
 
 export function advance(before, action) {
-  let scene = inside(before.with(0, before[0].map((value, axis) => value + SPEED * clamp(action[axis], -1, 1))));
+  let scene = inside(
+    before.with(
+      0,
+      before[0].map((value, axis) => value + SPEED * clamp(action[axis], -1, 1)),
+    ),
+  );
   for (let round = 0; round < 200 && deepest(scene) > TOLERANCE; round++) {
     const push = (i, j, axis) => {
       const share = (Math.max(overlap(scene, i, j), 0) * LIGHTNESS[i]) / (LIGHTNESS[i] + LIGHTNESS[j]);
@@ -44,7 +54,8 @@ export function render(scene) {
   for (let index = 0; index < SIZE * SIZE; index++) {
     const point = [((index % SIZE) + 0.5) / SIZE, (Math.floor(index / SIZE) + 0.5) / SIZE];
     const cover = scene.map((centre, i) => clamp((RADII[i] - distance(point, centre)) * SIZE + 0.5, 0, 1));
-    const mix = (ground, channel) => PAINTS.reduce((sum, paint, i) => sum + cover[i] * (paint[channel] - ground), ground);
+    const mix = (ground, channel) =>
+      PAINTS.reduce((sum, paint, i) => sum + cover[i] * (paint[channel] - ground), ground);
     pixels.set(BACKGROUND.map(mix), 3 * index);
   }
   return new Uint8Array(pixels.buffer);

@@ -1,0 +1,30 @@
+import pytest
+
+from tests.page.visiting import visit
+from tests.support.browser import chromium
+from tests.support.outages import MortalServer
+from tests.support.servers import PUPPET
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    with visit(browser, server) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def shared_mortal(tmp_path_factory):
+    with MortalServer(tmp_path_factory.mktemp("state"), "tabletop", PUPPET) as server:
+        yield server
+
+
+@pytest.fixture
+def mortal(shared_mortal):
+    yield shared_mortal
+    shared_mortal.close_sessions()
