@@ -1,4 +1,4 @@
-"""A site that keeps the key, and buys each visitor a token. See docs/browsers.md."""
+"""A site that keeps the key, and requests a token for each visitor. See docs/browsers.md."""
 
 import json
 import os

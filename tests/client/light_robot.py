@@ -24,7 +24,7 @@ def raised(kind, call, *arguments, **keywords):
 
 
 async def step_and_close(session_id):
-    client = await AsyncClient(URL).__aenter__()
+    client = await AsyncClient(URL).connect()
     chunk = await (await client.attach(session_id)).step(actions=STILL)
     await client.close()
     return chunk

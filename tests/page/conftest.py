@@ -1,6 +1,5 @@
 import pytest
 
-from tests.page.visiting import visit
 from tests.support.browser import chromium
 from tests.support.outages import MortalServer
 from tests.support.servers import PUPPET
@@ -14,6 +13,8 @@ def browser():
 
 @pytest.fixture
 def page(browser, server):
+    from tests.page.visiting import visit  # It needs Playwright, without which only these tests are skipped.
+
     with visit(browser, server) as page:
         yield page
 

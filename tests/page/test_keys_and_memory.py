@@ -56,6 +56,7 @@ def test_a_wrong_key_signing_out_and_the_admin_key(browser, tmp_path):
         expect(page.locator("#memory-total")).to_contain_text("in sessions")
 
         press(page, "Sign out")
+        expect(reason).to_have_text("This server needs a key.")
         sign_in(page, USER)
         go_to(page, "Make a video")
         expect(page.locator("video")).to_have_count(1)

@@ -1,9 +1,11 @@
 """The same world goes on, whatever happens to the server, the link or the page."""
 
 import re
+from urllib.parse import urlsplit
 
 import pytest
 
+from testkit.link import slow_link
 from tests.page.visiting import NUMBER, chunk_shown, expect, go_to, play, press, pusher, session_ids, visit
 from tests.support.outages import Relay
 from tests.support.servers import until
@@ -71,6 +73,36 @@ def test_a_reload_another_tab_and_another_window(page, server):
     goes_on(other, server, world)
     press(other, "Pause")
     expect(page.locator("#play-state")).to_have_text("Paused")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("button", ["Play", "Fork"])
+def test_a_reload_before_the_reply_finds_the_new_world(browser, server, button):
+    with slow_link(server.url, round_trip=1) as url, visit(browser, urlsplit(url)) as page:
+        expect(page.locator("#play-state")).to_have_text("Press Play to begin.")
+        if button == "Fork":
+            play(page)
+        before = session_ids(server)
+        press(page, button)
+        made = until(lambda: set(session_ids(server)) - set(before))
+        page.reload()
+        expect(page.locator("#play-world")).to_have_value(made.pop())
+        assert len(session_ids(server)) == len(before) + 1
+
+
+@pytest.mark.slow
+def test_play_goes_on_with_a_world_that_is_still_being_attached(browser, server):
+    with slow_link(server.url, round_trip=0.6) as url, visit(browser, urlsplit(url)) as page:
+        play(page)
+        press(page, "Pause")
+        page.reload()
+        play(page)
+        assert "reset" not in [message["type"] for message in page.sent]
+
+
+def test_the_browser_asks_again_for_every_file(server):
+    for path in ("/", "/static/page/main.js", "/static/worldsvc.js"):
+        assert server.http.get(path).headers["cache-control"] == "no-cache"
 
 
 def test_a_world_that_ended_while_the_page_was_away_is_said_to_be_gone(page, server):

@@ -1,6 +1,5 @@
 import re
 
-import av
 import numpy as np
 import pytest
 
@@ -20,7 +19,7 @@ from tests.page.visiting import (
     wait_for_input,
     walk_into,
 )
-from tests.support.servers import until
+from tests.support.servers import PLUGIN, Server, until
 
 # Notes the pusher's place in every picture that reaches the canvas.
 WATCH_THE_CANVAS = """async () => {
@@ -84,6 +83,25 @@ def test_each_brief_tap_makes_a_small_move(page):
         assert abs(pusher(page)[0] - start) < 0.25
 
 
+def test_with_a_slow_model_each_tap_counts_for_exactly_one_chunk(browser):
+    script = """async () => {
+      const { Client, Controls } = await import("./static/worldsvc.js");
+      const session = await (await Client.connect(location.href)).open({ mode: "keys" });
+      const stream = await session.stream({ fps: 0 });
+      const controls = new Controls(stream, document.createElement("canvas"));
+      const shades = [];
+      stream.addEventListener("taken", () => {
+        for (const code of ["KeyD", "KeyA"]) {
+          controls.press(code);
+          controls.release(code);
+        }
+      }, { once: true });
+      for await (const chunk of stream) if (shades.push(chunk.frames[0].data[0]) === 6) return shades;
+    }"""
+    with Server(PLUGIN / "metronome_model") as server, visit(browser, server) as page:
+        assert [shade for shade in page.evaluate(script) if shade != 100] == [101, 99]
+
+
 def test_a_refused_photo_leaves_the_world_as_it_is(browser, worlds):
     with visit(browser, worlds) as page:
         walk_into(page, "universal")
@@ -145,7 +163,7 @@ def test_the_last_seconds_are_saved_as_a_clip(page):
     chunk_shown(page, after=8)
     with page.expect_download() as download:
         press(page, "Save clip")
-    with av.open(str(download.value.path())) as container:
+    with pytest.importorskip("av").open(str(download.value.path())) as container:
         frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in container.decode(video=0)]
     assert len(frames) > 8 and frames[0].shape == (64, 64, 3)
     assert np.abs(frames[-1] - frames[0]).max() > 100

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from worldsvc.sdk import Adapter, Description, Field, MemoryPlan, Mode, Model, Video
+from worldsvc.sdk import Adapter, Control, Description, Field, MemoryPlan, Mode, Model, Video
 
 STEP_S = 0.2
 
@@ -17,7 +17,8 @@ class Metronome(Model):
         if not step.replaying:
             time.sleep(STEP_S)
         yield
-        shade = inputs.get("shade", 0) / 127.5 - 1
+        level = 100 + inputs["nudge"].item() if "nudge" in inputs else inputs.get("shade", 0)
+        shade = level / 127.5 - 1
         return {"frames": Video(torch.full((1, 3, 1, 8, 8), shade))}
 
 
@@ -29,7 +30,11 @@ class MetronomeAdapter(Adapter):
     def describe(self):
         frames = Field(kind="frames", shape=(8, 8, 3), required=True)
         play = Mode(inputs={"shade": Field(kind="integer")}, outputs={"frames": frames})
-        return Description(name="metronome", family="metronome", modes={"play": play}, fps=0.47 / STEP_S)
+        nudge = Control(name="nudge", keys=("KeyD",), opposite_keys=("KeyA",))
+        keys = Mode(
+            inputs={"nudge": Field(kind="array", shape=(1,), required=True, controls=(nudge,))}, outputs=play.outputs
+        )
+        return Description(name="metronome", family="metronome", modes={"play": play, "keys": keys}, fps=0.47 / STEP_S)
 
     def plan(self, dtype, prompt=None):
         return MemoryPlan({}, {}, 0, {}, 0)

@@ -3,15 +3,17 @@
 import asyncio
 import base64
 import re
+import socket as socket_module
 import time
 
 import msgpack
+import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.outages import MortalServer
-from tests.support.servers import OMNI, PATIENCE_S, PUPPET, Server
+from tests.support.servers import OMNI, PATIENCE_S, PUPPET, Server, until
 from worldsvc.client import AsyncClient, Client, ServiceError
 from worldsvc.protocol.codec import unpack
 
@@ -37,7 +39,7 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def buy(server, key="alice", **fields):
+def token_for(server, key="alice", **fields):
     return server.http.post("/v1/tokens", json=fields, headers=bearer(key)).raise_for_status().json()["token"]
 
 
@@ -50,8 +52,8 @@ def refusal(call, *arguments, **keywords):
 def test_a_models_token_reaches_only_the_sessions_that_it_has_made(locked):
     with (
         Client(locked.url, "alice") as alice,
-        Client(locked.url, buy(locked, model="puppet", max_sessions=2)) as visitor,
-        Client(locked.url, buy(locked, model="puppet")) as neighbour,
+        Client(locked.url, token_for(locked, model="puppet", max_sessions=2)) as visitor,
+        Client(locked.url, token_for(locked, model="puppet")) as neighbour,
     ):
         assert [model["name"] for model in visitor.models] == ["puppet"]
         assert refusal(visitor.open, model="tabletop") == refusal(visitor.open, model="none") == "forbidden"
@@ -70,17 +72,17 @@ def test_a_models_token_reaches_only_the_sessions_that_it_has_made(locked):
 def test_a_sessions_token_uses_that_session_and_makes_none(locked):
     with Client(locked.url, "alice") as alice:
         session, other = alice.open(model="puppet"), alice.open(model="puppet")
-    with Client(locked.url, buy(locked, session=session.id)) as visitor:
+    with Client(locked.url, token_for(locked, session=session.id)) as visitor:
         own = visitor.attach(session.id)
         assert own.step().actions == 1
         assert refusal(visitor.attach, other.id) == refusal(visitor.open) == "forbidden"
         assert refusal(own.fork) == "too_many_sessions"
-    with Client(locked.url, buy(locked, session=session.id, max_sessions=1)) as visitor:
+    with Client(locked.url, token_for(locked, session=session.id, max_sessions=1)) as visitor:
         assert visitor.attach(session.id).fork().step().actions == 2
 
 
 async def test_requests_at_once_cannot_pass_the_cap(locked):
-    token = buy(locked, model="puppet", max_sessions=3)
+    token = token_for(locked, model="puppet", max_sessions=3)
     async with AsyncClient(locked.url, token) as one, AsyncClient(locked.url, token) as two:
         first = await one.open()
         calls = [call() for _ in range(6) for call in (one.open, two.open, first.fork)]
@@ -89,20 +91,20 @@ async def test_requests_at_once_cannot_pass_the_cap(locked):
 
 
 def test_a_users_tokens_share_their_sessions_and_their_cap(locked):
-    with Client(locked.url, buy(locked, model="puppet", user="ann")) as first:
+    with Client(locked.url, token_for(locked, model="puppet", user="ann")) as first:
         session = first.open()
-    with Client(locked.url, buy(locked, model="puppet", user="ann")) as renewed:
+    with Client(locked.url, token_for(locked, model="puppet", user="ann")) as renewed:
         assert renewed.attach(session.id).step().actions == 1
         assert refusal(renewed.open) == "too_many_sessions"
-    with Client(locked.url, buy(locked, model="puppet", user="ben")) as other_user:
+    with Client(locked.url, token_for(locked, model="puppet", user="ben")) as other_user:
         assert refusal(other_user.attach, session.id) == "forbidden"
-    with Client(locked.url, buy(locked, "bob", model="puppet", user="ann")) as other_key:
+    with Client(locked.url, token_for(locked, "bob", model="puppet", user="ann")) as other_key:
         assert refusal(other_key.attach, session.id) == "unknown_session"
 
 
 @pytest.mark.parametrize("key", ["alice", "admin"])
 def test_a_token_can_do_nothing_else(locked, key):
-    headers = bearer(buy(locked, key, model="puppet"))
+    headers = bearer(token_for(locked, key, model="puppet"))
     paths = locked.http.get("/openapi.json").json()["paths"]
     routes = [(method, path.replace("{id}", "0")) for path, methods in paths.items() for method in methods]
     allowed = [route for route in routes if locked.http.request(*route, headers=headers).status_code != 403]
@@ -114,7 +116,7 @@ def test_a_token_can_do_nothing_else(locked, key):
 
 
 def test_a_changed_token_is_refused(locked):
-    body, signature = buy(locked, model="puppet").removeprefix("wst_").split(".")
+    body, signature = token_for(locked, model="puppet").removeprefix("wst_").split(".")
     wider = base64.urlsafe_b64decode(body + "==").replace(b'"max_sessions":1', b'"max_sessions":9')
     changed = base64.urlsafe_b64encode(wider).decode().rstrip("=")
     for token in (f"wst_{changed}.{signature}", f"wst_{body}.", f"wst_{body}", "wst_"):
@@ -122,17 +124,45 @@ def test_a_changed_token_is_refused(locked):
 
 
 def test_an_open_socket_ends_with_its_token_and_the_session_stays(locked):
-    token = buy(locked, model="puppet", expires_in=2)
+    with Client(locked.url, "alice") as alice:
+        session_id = alice.open(model="puppet").id
+    token = token_for(locked, session=session_id, expires_in=2)
     with connect(f"{locked.url}/v1/session", additional_headers=bearer(token)) as socket:
-        assert unpack(socket.recv())["owner"] is None
-        socket.send(msgpack.packb({"type": "open"}))
-        session_id = unpack(socket.recv())["session"]
+        hello = unpack(socket.recv())
+        assert (hello["owner"], hello["sessions"]) == (None, [session_id])
         assert unpack(socket.recv(PATIENCE_S))["message"] == "the token has expired"
         with pytest.raises(ConnectionClosed, match="1008"):
             socket.recv(PATIENCE_S)
     with pytest.raises(ServiceError, match="expired"):
         Client(locked.url, token)
     assert locked.session(session_id)
+
+
+@pytest.mark.slow
+def test_a_stream_ends_with_its_token_though_its_client_does_not_read(locked):
+    with Client(locked.url, "alice") as alice:
+        session_id = alice.open(image=np.zeros((64, 64, 3), np.uint8)).id
+    headers = bearer(token_for(locked, session=session_id, expires_in=4))
+    narrow = socket_module.socket()
+    narrow.setsockopt(socket_module.SOL_SOCKET, socket_module.SO_RCVBUF, 4096)
+    narrow.connect(("127.0.0.1", locked.port))
+    with connect(
+        f"{locked.url}/v1/session", sock=narrow, additional_headers=headers, max_queue=1, close_timeout=0
+    ) as socket:
+        socket.send(msgpack.packb({"type": "stream", "session": session_id, "fps": 0}))
+        socket.send(
+            msgpack.packb({"type": "input", "session": session_id, "input": 0, "inputs": {"actions": [[0, 0]] * 4}})
+        )
+        until(lambda: locked.session(session_id)["steps"])
+        until(lambda: not locked.session(session_id)["streaming"])
+
+
+def test_a_token_keeps_few_marks_and_runs_no_rollout(locked):
+    with Client(locked.url, token_for(locked, model="puppet")) as visitor:
+        session = visitor.open()
+        for name in "abcda":
+            session.mark(name)
+        assert refusal(session.mark, "e") == refusal(session.rollout, steps=1, seeds=[0]) == "forbidden"
 
 
 @pytest.mark.parametrize(
@@ -161,7 +191,7 @@ def test_a_token_outlives_a_kill_but_not_its_key(tmp_path):
         with server.down("--api-key", "alice"):
             pass
         assert refusal(Client, server.url, keyless["token"]) == "unauthorized"
-        token = buy(server, model="puppet")
+        token = token_for(server, model="puppet")
         with Client(server.url, token) as visitor:
             session = visitor.open()
             session.step()

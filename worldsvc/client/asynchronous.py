@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class AsyncClient:
-    """Use it with `async with`.
+    """Use it with `async with`, or call `connect` and `close`.
 
     A refused request raises `ServiceError`. A lost socket is opened again, and raises `ConnectionError` only if that
     fails for `reconnect_for` seconds. A call that takes longer than its `timeout`, or else the client's, raises
@@ -43,9 +43,12 @@ class AsyncClient:
     ) -> None:
         self._connection = Connection(url, api_key, reconnect_for, timeout)
 
-    async def __aenter__(self) -> Self:
+    async def connect(self) -> Self:
         await self._connection.open()
         return self
+
+    async def __aenter__(self) -> Self:
+        return await self.connect()
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()

@@ -33,7 +33,7 @@ class Client:
         self._client = AsyncClient(url, api_key, reconnect_for, timeout=timeout)
         self._loop = Loop(after_fork=self._client._connection.reopen_after_fork)
         try:
-            self._loop.run(self._client.__aenter__())
+            self._loop.run(self._client.connect())
         except BaseException:
             self._loop.close()
             raise

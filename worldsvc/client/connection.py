@@ -67,6 +67,7 @@ class Connection:
         self.positions: dict[str, Position] = {}
         self._numbers = itertools.count()
         self._is_open = False
+        self._refusal: ServiceError | None = None  # Why the server would not have it back.
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -140,7 +141,7 @@ class Connection:
 
     async def send(self, data: bytes) -> None:
         if self._reader.done():
-            raise _closed()
+            raise self._closed()
         with contextlib.suppress(ConnectionClosed):  # The reader deals with that.
             await self._socket.send(data)
 
@@ -208,9 +209,9 @@ class Connection:
         finally:
             for _, reply, _ in self._waiting.values():
                 if not reply.done():
-                    reply.set_exception(_closed())
+                    reply.set_exception(self._closed())
             for inbox in self.inboxes.values():
-                inbox(_closed())
+                inbox(self._closed())
 
     async def _reconnect(self) -> bool:
         deadline = time.monotonic() + self._reconnect_for
@@ -219,7 +220,10 @@ class Connection:
             try:
                 async with time_limit(deadline - time.monotonic(), "the server has not come back"):
                     await self._connect()
-            except (ServiceError, TimeoutError):
+            except ServiceError as error:
+                self._refusal = error
+                return False
+            except TimeoutError:
                 return False
             except ConnectionError:
                 pause = min(2 * pause, 1)
@@ -227,6 +231,12 @@ class Connection:
             else:
                 return True
         return False
+
+    def _closed(self) -> ConnectionError:
+        cause = "" if self._refusal is None else f" ({self._refusal.message})"
+        return ConnectionError(
+            f"the connection to the server is closed{cause}; its sessions can be attached from a new one"
+        )
 
     def _resend(self) -> None:
         """In a task of its own, because the replies must be read meanwhile."""
@@ -309,7 +319,3 @@ def _raise_if_error(message: Message) -> Message:
 
 def _error(message: Message) -> ServiceError:
     return ServiceError(message["code"], message["message"], message.get("field"))
-
-
-def _closed() -> ConnectionError:
-    return ConnectionError("the connection to the server is closed; its sessions can be attached from a new one")

@@ -45,7 +45,14 @@ class StreamStopped:
     """The session no longer steps by itself."""
 
 
-Event: TypeAlias = Result | ServiceError | StreamStopped
+@dataclass(frozen=True)
+class InputTaken:
+    """A stream's step has begun with this input."""
+
+    number: int | None
+
+
+Event: TypeAlias = Result | ServiceError | StreamStopped | InputTaken
 Listener: TypeAlias = Callable[[Event], None]  # It must not block.
 
 
@@ -77,6 +84,7 @@ class Session:
     stream: object | None = None  # What steps it, while it streams.
     listeners: set[Listener] = field(default_factory=set)
     early_readers: int = 0  # How many of the listeners want frames as they are decoded.
+    input_readers: int = 0  # How many want each `InputTaken`.
     turn: TurnLock = field(default_factory=TurnLock)  # Held for each request, so that they run in order.
 
     def __post_init__(self) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.performance import performance_record
-from worldsvc.engine.session import Result, Session
+from worldsvc.engine.session import InputTaken, Result, Session
 from worldsvc.ipc.messages import Interim
 from worldsvc.ipc.sessions import (
     ActionPlan,
     Deadline,
     DeferredFrames,
     EarlyFrames,
+    InputsChosen,
     RecallStep,
     RunStep,
     StepOutput,
@@ -73,6 +74,8 @@ async def run(engine: Engine, session: Session, step: Step) -> Answered:
         step.has_begun = True
         if isinstance(news, StreamInput):
             _replace_input(step, request, news)
+        elif isinstance(news, InputsChosen):
+            session.announce(InputTaken(step.input))
         elif isinstance(news, EarlyFrames):
             early = _result(engine, session, request.after, step, {"frames": as_uint8(news.frames)})
             session.announce(replace(early, early_offset=news.offset))
@@ -123,6 +126,7 @@ def _request(engine: Engine, session: Session, step: Step) -> RunStep:
         is_streamed=step.is_streamed,
         sends_early_frames=session.early_readers > 0,
         may_defer_frames=step.may_defer_frames,
+        tells_inputs_chosen=step.is_streamed and session.input_readers > 0,
         sends_deferred_frames=step.on_deferred_frames is not None,
     )
 

@@ -56,6 +56,11 @@ class StreamInput(Interim):
 
 
 @dataclass(frozen=True)
+class InputsChosen(Interim):
+    """The step has begun, and will take no newer input."""
+
+
+@dataclass(frozen=True)
 class Deadline(Message):
     seconds: float  # From the sending.
     is_promised: bool  # The server has set the session's time aside, so its steps come before all others.
@@ -108,6 +113,7 @@ class RunStep(ChangeRequest[StepOutput]):
     is_streamed: bool = False
     sends_early_frames: bool = False
     may_defer_frames: bool = False  # Then its outputs may have `deferred_frame_count` in place of `frames`.
+    tells_inputs_chosen: bool = False
     sends_deferred_frames: bool = False
     outputs: list[str] | None = None
 

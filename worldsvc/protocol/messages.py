@@ -129,6 +129,7 @@ class Subscribe(SessionRequest):
     format: FrameFormat = "raw"
     partial: bool = False  # Send a chunk's frames as they are decoded.
     acknowledges: bool = False  # The client will send `ack`s.
+    announce_inputs: bool = False  # Send `taken` when a step begins.
 
 
 class Watch(Subscribe):

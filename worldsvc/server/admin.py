@@ -40,7 +40,7 @@ async def metrics(request: Request) -> Response:
 async def list_sessions(request: Request) -> Response:
     """The key's own sessions, as in /stats. The admin gets everyone's."""
     caller = request.state
-    if not caller.owner:  # Without keys, only its id keeps a session from others.
+    if not caller.owner:  # Without API keys, anyone who knows an id can use the session.
         require_admin(request)
     sessions = (await request.app.state.stats.collect())["sessions"]
     own = [session for session in sessions if caller.is_admin or session["owner"] == caller.owner]

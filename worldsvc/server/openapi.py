@@ -15,6 +15,7 @@ from worldsvc.server.rest import audio, images, loras, tokens, videos
 
 _QUERIES: dict[Callable[..., Any], type[BaseModel]] = {
     videos.list_videos: videos.ListQuery,
+    videos.delete_video: videos.DeleteQuery,
     videos.download_video: videos.ContentQuery,
     images.download_image: images.ContentQuery,
 }

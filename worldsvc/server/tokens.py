@@ -23,7 +23,7 @@ class Grant(BaseModel, frozen=True):
     """What a token allows."""
 
     model: str
-    session: str | None  # If so, it may use that session, and open none.
+    session: str | None  # If set, it may use that session, and open none.
     id_prefix: str  # Of the sessions that it opens or forks. That is how they are known to be its own.
     max_sessions: int
     expires_at: int

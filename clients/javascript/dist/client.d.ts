@@ -15,6 +15,8 @@ export interface OpenOptions {
     seed?: number;
     /** The mode's start inputs, such as `image`. */
     inputs?: Inputs;
+    /** Any random text. Opening again with the same gives the same session, even if the first reply never came. */
+    token?: string;
 }
 /** Calls and streams go on across a lost socket. It sends the event `statechange`. */
 export declare class Client extends EventTarget {
@@ -28,6 +30,8 @@ export declare class Client extends EventTarget {
     get models(): Model[];
     /** The key's id, as in `/stats`. It is empty on a server without keys, and null for a token. */
     get owner(): string | null;
+    /** With a token: the ids of the sessions that it could use when it connected, oldest first. */
+    get tokenSessions(): string[];
     get isAdmin(): boolean;
     open({ inputs, ...fields }?: OpenOptions): Promise<Session>;
     /** Continue a session that is already open. */

@@ -19,8 +19,8 @@ export declare class Connection {
     /** The ids in use. A session expires unless some connection has named it. */
     readonly sessions: Set<string>;
     constructor(endpoint: Endpoint, reconnectFor: number);
-    open(): Promise<void>;
-    /** Its token makes it safe to send again. */
+    open(helloMs?: number): Promise<void>;
+    /** Its request token makes it safe to send again. */
     request(type: string, fields: Message): Promise<Message>;
     /** A request whose reply is dropped. */
     tell(type: string, fields?: Message): void;

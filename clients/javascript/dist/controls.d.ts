@@ -1,6 +1,6 @@
 import type { Stream } from "./stream.js";
 import type { Chunk } from "./types.js";
-/** It listens until the stream ends. However briefly a key is down, it stays down until a chunk has used it. */
+/** It listens until the stream ends. However briefly a key is down, it stays down until a step has taken it. */
 export declare class Controls {
     #private;
     /** Dragging on the canvas looks around, and a double click there takes the mouse, as a game would. */

@@ -39,10 +39,14 @@ export declare class Session {
     mark(name?: string): Promise<string>;
     unmark(name: string): Promise<void>;
     rewind(name: string): Promise<void>;
-    /** A copy, which shares this session's memory until either steps. A `temporary` one ends with the socket. */
-    fork({ seed, temporary }?: {
+    /**
+     * A copy, which shares this session's memory until either steps. A `temporary` one ends with the socket.
+     * `token` is as for `open`.
+     */
+    fork({ seed, ...options }?: {
         seed?: number;
         temporary?: boolean;
+        token?: string;
     }): Promise<Session>;
     /** End the session and free its memory. Closing it twice does nothing. */
     close(): Promise<void>;

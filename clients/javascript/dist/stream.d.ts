@@ -12,8 +12,8 @@ export interface StreamOptions {
 /**
  * Chunks as they come, for `for await`. Leaving that loop stops the stream. So does an error, which the loop throws.
  *
- * Its events are `chunk`, as soon as one arrives, with the chunk as `detail`; and `restart`, after a reset or a rewind,
- * when the server has forgotten the held controls.
+ * Its events are `taken`, when a step begins, with its input's number as `detail`; `chunk`, as soon as one arrives, with
+ * the chunk; and `restart`, after a reset or a rewind, when the server has forgotten the held controls.
  */
 export declare class Stream extends EventTarget {
     #private;

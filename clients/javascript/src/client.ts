@@ -23,6 +23,8 @@ export interface OpenOptions {
   seed?: number;
   /** The mode's start inputs, such as `image`. */
   inputs?: Inputs;
+  /** Any random text. Opening again with the same gives the same session, even if the first reply never came. */
+  token?: string;
 }
 
 /** Calls and streams go on across a lost socket. It sends the event `statechange`. */
@@ -61,6 +63,11 @@ export class Client extends EventTarget {
   /** The key's id, as in `/stats`. It is empty on a server without keys, and null for a token. */
   get owner(): string | null {
     return this.#connection.hello.owner;
+  }
+
+  /** With a token: the ids of the sessions that it could use when it connected, oldest first. */
+  get tokenSessions(): string[] {
+    return this.#connection.hello.sessions;
   }
 
   get isAdmin(): boolean {

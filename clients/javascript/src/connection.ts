@@ -6,6 +6,7 @@ import { Heartbeat } from "./heartbeat.js";
 import { ConnectionError, type Message, ServiceError } from "./types.js";
 
 const HANDSHAKE_MS = 10_000;
+const HELLO_MS = 30_000; // When reconnecting. The link may die while the server loads its models.
 const LONGEST_PAUSE_MS = 1000;
 
 export type State = "connected" | "reconnecting" | "closed";
@@ -45,10 +46,10 @@ export class Connection {
     this.#reconnectMs = 1000 * reconnectFor;
   }
 
-  async open(): Promise<void> {
+  async open(helloMs?: number): Promise<void> {
     const socket = await this.#endpoint.openSocket();
     this.#socket = socket;
-    const greeting = await firstMessage(socket);
+    const greeting = await firstMessage(socket, helloMs);
     if (this.error) return this.#abandonSocket(); // The client was closed meanwhile.
     if (greeting?.type !== "hello") {
       this.#abandonSocket();
@@ -66,11 +67,11 @@ export class Connection {
     this.onchange();
   }
 
-  /** Its token makes it safe to send again. */
+  /** Its request token makes it safe to send again. */
   async request(type: string, fields: Message): Promise<Message> {
     if (this.error) throw this.error;
     const request = this.#requests++;
-    const data = this.#encode({ type, request, token: randomToken(), ...fields });
+    const data = this.#encode({ type, request, ...fields, token: fields.token ?? randomToken() });
     const reply = new Promise<Message>((resolve, reject) => this.#waiting.set(request, { data, resolve, reject }));
     this.#write(data);
     return reply.finally(() => this.#waiting.delete(request));
@@ -117,7 +118,7 @@ export class Connection {
 
   #deliver(message: Message): void {
     this.#heartbeat.hear();
-    // The server is stopping, or the token has expired. Either way the request goes to the next socket.
+    // The server is stopping, or the access token has expired. Either way the request goes to the next socket.
     if (message.code === "unavailable" || message.code === "unauthorized") return;
     if ("request" in message) {
       const unanswered = this.#waiting.get(message.request);
@@ -138,7 +139,7 @@ export class Connection {
     const deadline = performance.now() + this.#reconnectMs;
     for (let pause = 50; this.state === "reconnecting"; pause = Math.min(2 * pause, LONGEST_PAUSE_MS)) {
       try {
-        await this.open();
+        await this.open(Math.min(HELLO_MS, Math.max(deadline - performance.now(), LONGEST_PAUSE_MS)));
         return;
       } catch (error) {
         if (isRefusal(error) || performance.now() > deadline) return this.close(error as Error);
@@ -172,16 +173,20 @@ function isRefusal(error: unknown): error is ServiceError {
   return error instanceof ServiceError && ["unauthorized", "forbidden", "unsupported_version"].includes(error.code);
 }
 
-/** Null if the socket fails. Only the handshake is timed, because a server that is loading says nothing for minutes. */
-function firstMessage(socket: WebSocket): Promise<Message | null> {
+/** Null if the socket fails. A server that is loading says nothing for minutes, so by default hello has no limit. */
+function firstMessage(socket: WebSocket, helloMs?: number): Promise<Message | null> {
   return new Promise((resolve) => {
-    const timer = setTimeout(resolve, HANDSHAKE_MS, null);
-    socket.onopen = () => clearTimeout(timer);
-    socket.onmessage = ({ data }) => resolve(unpack(data));
-    socket.onclose = socket.onerror = () => {
+    let timer = setTimeout(resolve, HANDSHAKE_MS, null);
+    const finish = (message: Message | null) => {
       clearTimeout(timer);
-      resolve(null);
+      resolve(message);
     };
+    socket.onopen = () => {
+      clearTimeout(timer);
+      if (helloMs) timer = setTimeout(resolve, helloMs, null);
+    };
+    socket.onmessage = ({ data }) => finish(unpack(data));
+    socket.onclose = socket.onerror = () => finish(null);
   });
 }
 

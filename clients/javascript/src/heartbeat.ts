@@ -9,8 +9,10 @@ export class Heartbeat {
   #timer: ReturnType<typeof setInterval> | undefined;
 
   start(ping: () => void, giveUp: () => void): void {
+    let beats = 0;
     this.hear();
     this.#timer = setInterval(() => {
+      if (++beats === 2 * MOST_PATIENCE) this.#patience = FIRST_PATIENCE; // This link has proved sound.
       this.#silentBeats += 1;
       if (this.#silentBeats === 2) ping();
       if (this.#silentBeats <= this.#patience) return;

@@ -3,6 +3,9 @@ import { type Connection, randomToken } from "./connection.js";
 import { Stream, type StreamOptions } from "./stream.js";
 import { type Chunk, type Format, type Inputs, type Message, type Mode, type Model, ServiceError } from "./types.js";
 
+// The server takes a `stream` with the same request token for the same one, sent again.
+const STREAM_TOKEN = "javascript";
+
 export interface StepOptions {
   /** It stays in force for later steps. */
   prompt?: string;
@@ -57,7 +60,11 @@ export class Session {
    * This takes the place of any JavaScript client's stream of the session, so that a reloaded page goes on at once.
    */
   stream({ fps, requireRealtime, format, partial }: StreamOptions = {}): Promise<Stream> {
-    return this.#subscribe("stream", { fps, format, partial, token: "javascript" }, requireRealtime);
+    return this.#subscribe(
+      "stream",
+      { fps, format, partial, announce_inputs: true, token: STREAM_TOKEN },
+      requireRealtime,
+    );
   }
 
   /** Receive the chunks of anyone's steps. */
@@ -89,9 +96,12 @@ export class Session {
     await this.#change("rewind", { mark: name });
   }
 
-  /** A copy, which shares this session's memory until either steps. A `temporary` one ends with the socket. */
-  async fork({ seed, temporary }: { seed?: number; temporary?: boolean } = {}): Promise<Session> {
-    const fields = { count: 1, seeds: seed === undefined ? undefined : [seed], temporary };
+  /**
+   * A copy, which shares this session's memory until either steps. A `temporary` one ends with the socket.
+   * `token` is as for `open`.
+   */
+  async fork({ seed, ...options }: { seed?: number; temporary?: boolean; token?: string } = {}): Promise<Session> {
+    const fields = { ...options, count: 1, seeds: seed === undefined ? undefined : [seed] };
     const { sessions } = await this.#inTurn(() => this.#request("fork", fields));
     return this.#handle(sessions[0]);
   }

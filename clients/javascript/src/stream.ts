@@ -16,8 +16,8 @@ export interface StreamOptions {
 /**
  * Chunks as they come, for `for await`. Leaving that loop stops the stream. So does an error, which the loop throws.
  *
- * Its events are `chunk`, as soon as one arrives, with the chunk as `detail`; and `restart`, after a reset or a rewind,
- * when the server has forgotten the held controls.
+ * Its events are `taken`, when a step begins, with its input's number as `detail`; `chunk`, as soon as one arrives, with
+ * the chunk; and `restart`, after a reset or a rewind, when the server has forgotten the held controls.
  */
 export class Stream extends EventTarget {
   readonly session: Session;
@@ -113,6 +113,8 @@ export class Stream extends EventTarget {
       this.#backlog.push({ chunk, ack: chunk.partial ? null : ++this.#received });
       this.#wake();
       this.dispatchEvent(new CustomEvent("chunk", { detail: chunk }));
+    } else if (message.type === "taken") {
+      this.dispatchEvent(new CustomEvent("taken", { detail: message.input }));
     } else if (message.type === "error") {
       this.#stopByItself(asError(message));
     } else if (this.#hasStarted && this.#subscription.type === "stream" && message.streaming === false) {

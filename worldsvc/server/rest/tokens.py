@@ -1,4 +1,4 @@
-"""Buying a token with a key."""
+"""Requesting a token with a key."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from worldsvc.server.tokens import Grant, TokenSigner
 
 class TokenParameters(BaseModel, extra="forbid"):
     model: str | None = Field(None, description="The token may open sessions of this model.")
-    session: str | None = Field(None, description="Or else it may use this session.")
+    session: str | None = Field(None, description="In place of `model`: it may use this one session.")
     max_sessions: int | None = Field(
         None,
         ge=0,

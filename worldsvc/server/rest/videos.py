@@ -33,6 +33,10 @@ class ContentQuery(BaseModel):
     index: int = Field(0, ge=0, description="Which of several outputs.")
 
 
+class DeleteQuery(BaseModel):
+    keep_completed: bool = Field(False, description="Only cancel: a completed video stays.")
+
+
 async def create_video(request: Request) -> Response:
     """Queue a job."""
     return JSONResponse(describe_job(await _submit(request, waits=False)), headers=_POLL)
@@ -91,8 +95,10 @@ async def delete_video(request: Request) -> Response:
     """Stop a job if it is running, and remove its files."""
     jobs: JobQueue = request.app.state.jobs
     job = jobs.find(request.state.owner, request.path_params["id"])
-    await jobs.delete(job)
-    return JSONResponse({"id": job.id, "object": "video.deleted", "deleted": True})
+    is_kept = parse_input(DeleteQuery, dict(request.query_params)).keep_completed and job.status == "completed"
+    if not is_kept:
+        await jobs.delete(job)
+    return JSONResponse({"id": job.id, "object": "video.deleted", "deleted": not is_kept})
 
 
 def describe_job(job: Job) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from worldsvc.server.sockets.control import read_plan
 from worldsvc.server.sockets.inputs import Inputs, validated
 from worldsvc.server.sockets.replies import chunk_message, status
 from worldsvc.server.sockets.rollout_requests import RolloutRequests, Send
-from worldsvc.server.sockets.scope import KeyScope, TokenScope
+from worldsvc.server.sockets.scope import Scope, TokenScope
 from worldsvc.server.sockets.socket import Socket
 from worldsvc.server.sockets.subscription import Subscription
 from worldsvc.server.validation import refuse_unknown
@@ -34,7 +34,7 @@ class SessionRequests:
         self._engine = engine
         self._socket = socket
         self._owner = owner
-        self._scope = KeyScope() if socket.grant is None else TokenScope(socket.grant, owner, engine.registry)
+        self._scope = Scope() if socket.grant is None else TokenScope(socket.grant, owner, engine.registry)
         self._used: WeakSet[Session] = WeakSet()  # Others may close them.
         self.rollouts = RolloutRequests(engine)
         self._streams: dict[str, Stream] = {}
@@ -51,7 +51,7 @@ class SessionRequests:
             return self._status(self._use(await self._open(request)))
         if isinstance(request, messages.Ping):
             return {"type": "pong"}
-        self._scope.check_use(request.session)
+        self._scope.check_use(request)
         # The client may send its requests again, and then they must take effect in their order.
         if request.session in self._skipped and not isinstance(request, messages.Close):
             raise ClientGoneError
@@ -152,7 +152,7 @@ class SessionRequests:
             for number in range(count)
         ]
         by_id = dict(zip(map(self._scope.new_id, tokens), seeds, strict=True))
-        async with self._scope.making(by_id):
+        async with self._scope.reserve(by_id):
             children = await actions.fork(self._engine, parent, by_id, request.temporary)
         statuses = [self._status(self._use(child)) for child in children]
         is_one = request.count is None and request.seeds is None
@@ -208,7 +208,7 @@ class SessionRequests:
     async def _open(self, request: messages.Open) -> Session:
         name = self._scope.model_to_open(request.model)
         session_id = self._scope.new_id(request.token)
-        async with self._scope.making([session_id]):
+        async with self._scope.reserve([session_id]):
             return await self._opened_before(session_id) or await self._open_new(request, name, session_id)
 
     async def _open_new(self, request: messages.Open, name: str | None, session_id: str) -> Session:

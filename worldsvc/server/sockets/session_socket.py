@@ -17,12 +17,14 @@ from worldsvc.protocol import messages
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES, MessageError, pack
 from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input, brief
 from worldsvc.server.access import visible_models
+from worldsvc.server.sockets.scope import TokenScope
 from worldsvc.server.sockets.session_requests import SessionRequests
 from worldsvc.server.sockets.socket import Socket
 from worldsvc.server.tokens import token_expired
 
 MAX_REQUESTS_IN_FLIGHT = 32  # Beyond these, the socket is not read.
 
+_GOODBYE_S = 1
 _SERVER = f"worldsvc/{version('worldsvc')}"
 
 
@@ -63,13 +65,20 @@ async def _hello(engine: Engine, websocket: WebSocket) -> dict[str, Any]:
         "limits": {"message_bytes": MAX_MESSAGE_BYTES, "requests_in_flight": MAX_REQUESTS_IN_FLIGHT},
         "owner": caller.owner if caller.grant is None else None,
         "admin": caller.is_admin,
+        "sessions": []
+        if caller.grant is None
+        else TokenScope(caller.grant, caller.owner, engine.registry).usable_ids(),
     }
 
 
 async def _end_with_token(socket: Socket) -> None:
     if socket.grant is not None:
         await asyncio.sleep(socket.grant.seconds_left)
-        await _end(socket, token_expired(), CloseCode.POLICY_VIOLATION)
+        try:
+            async with asyncio.timeout(_GOODBYE_S):
+                await _end(socket, token_expired(), CloseCode.POLICY_VIOLATION)
+        except TimeoutError:  # The client is not reading, and its stream would run on.
+            socket.abort()
 
 
 async def _end(socket: Socket, error: ServiceError, code: CloseCode) -> None:

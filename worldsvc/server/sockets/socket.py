@@ -84,6 +84,10 @@ class Socket:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await self._websocket.close(code)
 
+    def abort(self) -> None:
+        if protocol := self._protocol():
+            protocol.transport.abort()
+
     def _note_text_keys(self) -> None:
         self._writes_text_keys = True
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from worldsvc.engine.conditions import Signal
 from worldsvc.engine.metrics import Metrics
-from worldsvc.engine.session import Event, Result, Session, StreamStopped
+from worldsvc.engine.session import Event, InputTaken, Result, Session, StreamStopped
 from worldsvc.protocol.backlog import Backlog, Kind
 from worldsvc.protocol.codec import pack
 from worldsvc.protocol.errors import ServiceError, as_service_error
@@ -39,11 +39,13 @@ class Subscription:
         socket.ping(self._window.note_round_trip)
         session.listeners.add(self._offer)
         session.early_readers += request.partial
+        session.input_readers += request.announce_inputs
         self._task = asyncio.create_task(self._forward())
 
     def cancel(self) -> None:
         self._session.listeners.discard(self._offer)
         self._session.early_readers -= self._request.partial
+        self._session.input_readers -= self._request.announce_inputs
         self._task.cancel()
 
     def acknowledge(self, chunks: int) -> None:
@@ -54,6 +56,9 @@ class Subscription:
         backlog = self._backlog
         if isinstance(event, StreamStopped):
             backlog.add(Kind.NOTICE, status(self._session))
+        elif isinstance(event, InputTaken):
+            if self._request.announce_inputs and not backlog:  # A reader that is behind learns it from the chunk.
+                backlog.add(Kind.NOTICE, {"type": "taken", "session": self._session.id, "input": event.number})
         elif isinstance(event, ServiceError):
             backlog.add(Kind.NOTICE, event)
         elif event.early_offset is None:

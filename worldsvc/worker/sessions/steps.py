@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from worldsvc.ipc.messages import Interim
-from worldsvc.ipc.sessions import DeferredFrames, EarlyFrames, RunStep, StreamInput
+from worldsvc.ipc.sessions import DeferredFrames, EarlyFrames, InputsChosen, RunStep, StreamInput
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
 from worldsvc.sdk.adapter import Step, Values
@@ -50,6 +50,8 @@ class PendingStep:
         self._sent_frames = 0
         if self._inputs is None:
             self._inputs = self._choose_inputs(session)
+            if request.tells_inputs_chosen:
+                self._tell(InputsChosen())
         return self._inputs
 
     def run(self, session: WorkerSession, step: Step, inputs: Values) -> Slices[Values]:

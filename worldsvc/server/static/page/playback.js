@@ -1,8 +1,8 @@
 // One stretch of play: a session's stream on the canvas, steered by the visitor, until it is stopped.
 
+import { Controls, Screen } from "../worldsvc.js";
 import { aimAtPointer, isTabletop } from "./tabletop.js";
 import { asMilliseconds, byId, Meter } from "./view.js";
-import { Controls, Screen } from "./worldsvc.js";
 
 const LARGEST_RAW_PIXELS = 128 * 128;
 

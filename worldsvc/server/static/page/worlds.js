@@ -1,7 +1,7 @@
 // The visitor's worlds, each of which is a session. The browser keeps their ids, so they outlive the page.
 // Only the visitor ends a world. Changes run one after another, and one that is refused changes nothing.
 
-import { Saved } from "./store.js";
+import { randomText, Saved } from "./store.js";
 
 const MARK = "page";
 const GONE = ["unknown_session", "session_expired", "session_lost", "session_damaged"];
@@ -16,11 +16,12 @@ export function playableMode({ modes }) {
 }
 
 export class Worlds {
-  /** The current world's, or null. */
+  /** The current world's session, or null. */
   session = null;
   #client;
   #onchange;
   #saved; // A list of {id, model, number}, with the one that was used last at its end.
+  #unanswered; // The `open` or `fork` that is under way. After a reload, sending it again finds its session.
   #changes = Promise.resolve();
   #pending = 0;
 
@@ -28,6 +29,15 @@ export class Worlds {
     this.#client = client;
     this.#onchange = onchange;
     this.#saved = new Saved(localStorage, `worlds of ${client.owner}`, []);
+    this.#unanswered = new Saved(sessionStorage, `new world of ${client.owner}`);
+    if (this.#unanswered.value) this.#change(() => this.#make(this.#unanswered.value)).catch(() => {});
+    // A session that no connection has named would expire.
+    for (const { id } of this.#saved.value) client.attach(id).catch(() => {});
+  }
+
+  /** Waits until it is known whether there is a current world. */
+  async settled() {
+    await this.#changes;
   }
 
   get isChanging() {
@@ -35,7 +45,7 @@ export class Worlds {
   }
 
   get lastModel() {
-    return this.#saved.value.at(-1)?.model;
+    return this.#unanswered.value?.model ?? this.#saved.value.at(-1)?.model;
   }
 
   of(modelName) {
@@ -56,7 +66,7 @@ export class Worlds {
     const start = { inputs, prompt, seed: Math.floor(Math.random() * 2 ** 31) };
     return this.#change(async () => {
       if (this.session) await this.session.reset(start);
-      else this.#use(await this.#client.open({ model: model.name, mode: playableMode(model), ...start }));
+      else await this.#make({ model: model.name, mode: playableMode(model), ...start });
     });
   }
 
@@ -81,7 +91,7 @@ export class Worlds {
   }
 
   fork() {
-    return this.#changeCurrent(async (session) => this.#use(await session.fork()));
+    return this.#changeCurrent((session) => this.#make({ parent: session.id }));
   }
 
   end() {
@@ -92,17 +102,29 @@ export class Worlds {
   }
 
   async endAll() {
-    await this.#changes;
+    await this.settled();
     await Promise.allSettled(this.#saved.value.map(async ({ id }) => (await this.#client.attach(id)).close()));
   }
 
   /** The error to show. If it means that the world is gone, the world is forgotten, and so a new one can begin. */
   noteError(error, id) {
     if (!GONE.includes(error.code) && error.code !== "model_mismatch") return error;
-    // The server keeps a record of a lost session until it is closed. One of other weights may yet be of use to it.
+    // The server keeps a record of a lost session until it is closed. One made with other weights may work again.
     if (id === this.session?.id && GONE.includes(error.code)) this.session.close().catch(() => {});
     this.#forget(id);
     return new Error(`This world has ended: ${error.message}.`);
+  }
+
+  async #make({ inputs, parent, token = randomText(), ...fields }) {
+    this.#unanswered.value = { parent, token, ...fields };
+    try {
+      const making = parent
+        ? (await this.#client.attach(parent)).fork({ token })
+        : this.#client.open({ inputs, token, ...fields });
+      this.#use(await making);
+    } finally {
+      this.#unanswered.value = null;
+    }
   }
 
   #rethrow(error, id) {

@@ -33,7 +33,7 @@ function padButton(codes, text, current) {
   for (const type of ["pointerup", "pointerleave", "pointercancel"]) button.addEventListener(type, release);
   button.addEventListener("contextmenu", (event) => event.preventDefault()); // A long touch holds the key.
   button.addEventListener("click", (event) => {
-    if (event.detail) return; // Else it came from the keyboard.
+    if (event.detail) return; // A pointer's click was handled on pointerdown.
     press();
     release();
   });

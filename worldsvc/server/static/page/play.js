@@ -1,5 +1,6 @@
-// The view Play. Whatever happens changes its few fields, and then `#sync` makes the stream and the page agree with them.
+// The view Play. Each event changes a few fields, and then `#sync` makes the stream and the page agree with them.
 
+import { draw } from "../worldsvc.js";
 import { act, report, requireConnection } from "./actions.js";
 import { Clip } from "./clip.js";
 import { setOptions, useField } from "./forms.js";
@@ -9,7 +10,6 @@ import { Saved } from "./store.js";
 import { isTabletop, picture, scatter } from "./tabletop.js";
 import { byId, setText } from "./view.js";
 import { playableMode, Worlds } from "./worlds.js";
-import { draw } from "./worldsvc.js";
 
 export class Play {
   #client;
@@ -35,7 +35,7 @@ export class Play {
     act(byId("play-model"), () => this.#enter(this.#models.find(({ name }) => name === byId("play-model").value)));
     act(byId("play-world"), () => this.#switchWorld(byId("play-world").value));
     act(this.#form.elements.image, () => this.#beginWithFile());
-    online(this.#form, () => (this.#worlds.session ? this.#steer() : this.#begin(this.#start)));
+    online(this.#form, () => this.#steer());
     online(byId("play-new"), () => this.#newScene());
     online(byId("play-mark"), async () => this.#note(`Marked at chunk ${await this.#worlds.mark()}.`));
     online(byId("play-rewind"), () => this.#rewind());
@@ -96,6 +96,7 @@ export class Play {
 
   async #resume() {
     requireConnection(this.#client);
+    await this.#worlds.settled();
     if (this.#worlds.session) this.#setPlaying(true);
     else await this.#begin(this.#start);
   }
@@ -144,6 +145,8 @@ export class Play {
 
   async #steer() {
     const prompt = this.#form.elements.prompt.value;
+    await this.#worlds.settled();
+    if (!this.#worlds.session) return this.#begin(this.#start);
     this.#note(`“${prompt}” applies from chunk ${await this.#worlds.setPrompt(prompt)}.`);
     this.#setPlaying(true);
   }

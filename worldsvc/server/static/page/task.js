@@ -1,11 +1,11 @@
 // The view Give a task: the model's policy drives the simulator in this page, in lock-step.
 
+import { advance, COLOURS, scatter, touches } from "../world.js";
+import { draw } from "../worldsvc.js";
 import { act, report, requireConnection } from "./actions.js";
-import { Saved } from "./store.js";
+import { randomText, Saved } from "./store.js";
 import { isTabletop, picture } from "./tabletop.js";
 import { asMilliseconds, byId, Meter, setText, sleep } from "./view.js";
-import { advance, COLOURS, scatter, touches } from "./world.js";
-import { draw } from "./worldsvc.js";
 
 const MOST_STEPS = 15;
 const FRAME_MS = 60; // Slower than the world's own pace, so that the eye can compare the two pictures.
@@ -19,7 +19,7 @@ export class Task {
   #scene;
   #run = new AbortController();
   #running = Promise.resolve();
-  #sessionId = new Saved(sessionStorage, "task"); // A reload during a run would leave its session behind.
+  #opening = new Saved(sessionStorage, "task"); // The run's `open`. Sending it again finds its session, after a reload too.
   #latency = new Meter("task-latency", asMilliseconds);
   #form = byId("task-form");
 
@@ -79,8 +79,8 @@ export class Task {
     const named = COLOURS.filter((colour) => tokensOf(prompt).includes(colour));
     const goals = (named.length ? named : COLOURS).filter((colour) => !touched().includes(colour));
     if (!goals.length) return `it is at ${inWords(touched())} already.`;
-    const session = await this.#client.open({ model: model.name, mode: "policy", prompt });
-    this.#sessionId.value = session.id;
+    this.#opening.value = { model: model.name, mode: "policy", prompt, token: randomText() };
+    const session = await this.#client.open(this.#opening.value);
     for await (const _ of this.#moves(session, signal)) {
       const reached = touched().filter((colour) => goals.includes(colour));
       if (reached.length) return `reached ${inWords(reached)}.`;
@@ -109,10 +109,9 @@ export class Task {
   }
 
   async #closeSession() {
-    const id = this.#sessionId.value;
-    if (!id) return;
-    const session = await this.#client.attach(id).catch(() => null); // It may have ended already.
+    if (!this.#opening.value) return;
+    const session = await this.#client.open(this.#opening.value).catch(() => null);
     await session?.close().catch(() => {});
-    this.#sessionId.value = null;
+    this.#opening.value = null;
   }
 }

@@ -1,9 +1,9 @@
 // What the page knows of the built-in model beyond its description: it can draw its scenes, and find its pusher.
 
-import { clamp, findPusher, render, SIZE, SPEED } from "./world.js";
-import { NdArray } from "./worldsvc.js";
+import { clamp, findPusher, render, SIZE, SPEED } from "../world.js";
+import { NdArray } from "../worldsvc.js";
 
-export { scatter } from "./world.js";
+export { scatter } from "../world.js";
 
 const FRAMES_A_CHUNK = 4;
 

@@ -1,7 +1,7 @@
 // The last seconds that were shown, as a video file.
 
+import { draw } from "../worldsvc.js";
 import { element, sleep } from "./view.js";
-import { draw } from "./worldsvc.js";
 
 const SECONDS = 5;
 const TYPES = { mp4: "video/mp4;codecs=avc1", webm: "video/webm" };

@@ -1,5 +1,6 @@
 // Connecting, and the tabs. Each view is made once, and `update` tells it of every change outside it.
 
+import { ConnectionError } from "../worldsvc.js";
 import { Account } from "./account.js";
 import { ignoreSecondClicks } from "./actions.js";
 import { Create } from "./create.js";
@@ -8,7 +9,6 @@ import { Play } from "./play.js";
 import { Task } from "./task.js";
 import { Videos } from "./videos.js";
 import { byId, showProblem, sleep } from "./view.js";
-import { ConnectionError } from "./worldsvc.js";
 
 const VIEWS = { play: Play, task: Task, video: Videos, create: Create, memory: Memory };
 const STATUS = { connected: "Connected", reconnecting: "Reconnecting…", closed: "Not signed in" };

@@ -1,9 +1,9 @@
 // The key. Each change of it loads the page afresh, so nothing that one key has shown is left for another.
 
+import { Client } from "../worldsvc.js";
 import { act } from "./actions.js";
-import { forgetEverything, Saved } from "./store.js";
+import { forget, Saved } from "./store.js";
 import { byId, sleep } from "./view.js";
-import { Client } from "./worldsvc.js";
 
 const LONGEST_GOODBYE_MS = 3000;
 const savedKey = new Saved(sessionStorage, "key", "");
@@ -30,7 +30,7 @@ export class Account {
     byId("admin-key").hidden = this.#client.isAdmin || this.#client.state === "closed";
   }
 
-  /** The server will not have the page as it is. */
+  /** The server has refused the connection. */
   askForKey({ code, message }) {
     const needed = savedKey.value ? "The server no longer knows your key." : "This server needs a key.";
     this.#showForm(code === "unauthorized" ? needed : `The server refuses this page: ${message}.`);
@@ -67,8 +67,7 @@ export class Account {
   /** Sessions that cannot be closed in time will expire. */
   async #signOut(closeSessions) {
     await Promise.race([closeSessions(), sleep(LONGEST_GOODBYE_MS)]);
-    this.#client?.close();
-    await forgetEverything();
+    await forget(this.#client?.owner);
     location.reload();
   }
 }

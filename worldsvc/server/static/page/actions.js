@@ -1,8 +1,8 @@
 // Every button and form acts through `act`. So none acts twice for a double click, and none fails without a word.
 
+import { ConnectionError } from "../worldsvc.js";
 import { explain } from "./forms.js";
 import { showProblem, sleep } from "./view.js";
-import { ConnectionError } from "./worldsvc.js";
 
 const SHORTEST_BUSY_MS = 400;
 const DISCONNECTED = "There is no connection to the server. Try again when it is back.";

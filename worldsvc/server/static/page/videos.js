@@ -140,11 +140,12 @@ export class Videos {
     }
   }
 
-  /** The card may be out of date, and the same request would delete a finished video. */
+  /** The card may be out of date. */
   async #cancel(id) {
-    if ((await this.#get(`/${id}`)).status !== "completed") return this.#delete(id);
+    const response = await this.#client.fetch(`v1/videos/${id}?keep_completed=true`, { method: "DELETE" });
+    const { deleted } = await response.json();
     await this.#refresh();
-    throw new Error("The video was finished already, so it has been kept.");
+    if (!deleted) throw new Error("The video was finished already, so it has been kept.");
   }
 
   async #delete(id) {

@@ -23,6 +23,8 @@ export class Saved {
   }
 }
 
+export const randomText = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 const settled = (request) =>
   new Promise((resolve, reject) => {
     request.onsuccess = () => resolve(request.result);
@@ -53,9 +55,10 @@ export const savedResults = {
   delete: (id) => inResults((store) => store.delete(id)),
 };
 
-export async function forgetEverything() {
-  for (const storage of [localStorage, sessionStorage]) {
-    for (const name of Object.keys(storage)) if (name.startsWith(PREFIX)) storage.removeItem(name);
-  }
-  await inResults((store) => store.clear());
+/** This tab's values, and all of one owner's. Another tab may be signed in with another key. */
+export async function forget(owner) {
+  for (const name of Object.keys(sessionStorage)) if (name.startsWith(PREFIX)) sessionStorage.removeItem(name);
+  if (owner === undefined) return;
+  localStorage.removeItem(`${PREFIX}worlds of ${owner}`);
+  for (const { id } of await savedResults.of(owner)) await savedResults.delete(id);
 }
