@@ -65,13 +65,20 @@ def test_the_plan_agrees_with_stats_and_bytes_stay_flat(server, client):
     assert plan["tflops"] is None and plan["streams"] == min(int(0.9 / plan["stream_time"]), plan["sessions"])
     playing = client.open("play", image=observation["image"])
     acting = client.open("policy")
+    undecoded = plan["items"].pop("decoder_latents")  # Held only by a session that skips its frames.
     for _ in range(2):
         for _ in range(10):
             playing.step(actions=np.ones((4, 2)))
             acting.step(**observation)
         held = [server.session(session.id)["items"] for session in (playing, acting)]
         assert held[0] | held[1] == plan["items"]
-        assert max(sum(items.values()) for items in held) == plan["session"]
+    totals = []
+    for _ in range(40):
+        playing.step(actions=np.ones((4, 2)), outputs=["latents"])
+        items = server.session(playing.id)["items"]
+        assert 0 < items["decoder_latents"] <= undecoded
+        totals.append(sum(items.values()))
+    assert plan["session"] - undecoded < max(totals) <= plan["session"]
     assert sum(file.stat().st_size for file in TabletopAdapter.built_in.iterdir()) <= 15e6
 
 

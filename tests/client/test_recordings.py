@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 
-import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -60,7 +59,7 @@ def test_pandas_and_a_video_player_read_it_and_a_replay_finds_no_difference(serv
     assert table.request.tolist() == ["open", "step", "mark", "step", "step", "rewind", "step", "reset", "step", "step"]
     assert steps["index"].tolist() == [0, 1, 2, 1, 0, 1] and (steps.total_ms > 0).all()
     np.testing.assert_allclose(np.array(steps["input.actions"].tolist())[:5, 0, 0], 0.17 * np.arange(1, 6), rtol=1e-6)
-    with av.open(io.BytesIO((folder / "frames.mp4").read_bytes())) as video:
+    with pytest.importorskip("av").open(io.BytesIO((folder / "frames.mp4").read_bytes())) as video:
         np.testing.assert_array_equal([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)], frames)
     assert_replays_exactly(server, folder, 6)
     table.to_json(folder / "episode.jsonl", orient="records", lines=True, double_precision=15)

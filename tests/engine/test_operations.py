@@ -85,6 +85,7 @@ def test_the_plan_agrees_with_stats(history):
             robot.infer("a", **observation(index, newest_only=True))
             seen.append(server.session("a")["items"])
         robot.infer("a", **observation(0), return_frames=True)
+        del plan["on_request"]["decoder_latents"]  # Held only by a session that skips its frames.
         assert plan["on_request"].items() <= server.session("a")["items"].items()
         assert server.stats()["devices"]["cpu"]["weights"] == sum(plan["weights"].values())
     assert {name: max(items.get(name, 0) for items in seen) for each in seen for name in each} == plan["items"]

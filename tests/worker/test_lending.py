@@ -10,6 +10,7 @@ from testkit.releases import write_self_forcing
 from tests.support.workers import LocalWorker, collector_off, succeeded
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.worker import worker
+from worldsvc.worker.models.discovery import find_adapters
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +28,9 @@ def start(release, tmp_path, monkeypatch):
         def start_models(*arguments):
             ready = original(*arguments)
             (model,) = (each.model for each in ready.models.values())
-            budget = sessions * model.session_bytes("play", {}) + buffers * model.workspace_bytes
+            # Only the session that is stepping has room reserved for latents that wait to be decoded.
+            resting = model.session_bytes("play", {}) - plan.items["decoder_latents"]
+            budget = sessions * resting + plan.items["decoder_latents"] + buffers * model.workspace_bytes
             assert ready.lendable_bytes > budget
             return dataclasses.replace(ready, budgets=ready.budgets | {"cuda:0": budget}, lendable_bytes=budget)
 
@@ -39,6 +42,8 @@ def start(release, tmp_path, monkeypatch):
 
     original = worker.start_models
     options = {"size": "48x32", "window": 6}
+    (adapter,) = find_adapters([str(release)], options)
+    plan = adapter.plan(torch.float32)
     return start
 
 
