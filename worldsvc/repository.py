@@ -25,13 +25,23 @@ MARKERS = ("config.json", "model_index.json")  # A checkpoint that describes its
 
 
 class Repository:
-    """A file of a hub repository is downloaded when it is first asked for, so nothing unused is fetched."""
+    """A file of a hub repository is downloaded when it is first asked for, so nothing unused is fetched.
+
+    The location may also be one `.safetensors` file. That is then the `single_file`, and nothing beside it is seen.
+    """
 
     def __init__(self, location: str | Path, name: str | None = None, hub_only: bool = False) -> None:
         self.location = str(location)
         self._read: dict[str, Path] = {}
         folder = Path(location).expanduser()
+        self.single_file: str | None = None
+        if folder.suffix == ".safetensors" and folder.is_file() and not hub_only:
+            self.single_file = folder.name
+            name = name or folder.stem
+            folder = folder.parent
         self._folder = folder if folder.is_dir() and not hub_only else None
+        if self._folder is None and folder.suffix == ".safetensors" and not hub_only:
+            raise StartupError(f"there is no file {self.location}")
         if self._folder is None and not _is_hub_id(self.location):
             raise StartupError(f"{self.location} is not a folder or a hub id")
         self.name = name or (self._folder.resolve().name if self._folder else self.location)
@@ -62,7 +72,8 @@ class Repository:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise StartupError(f"{self.location} names a file outside itself: {name}")
         if self._folder is not None:
-            return self._folder / name if (self._folder / name).is_file() else None
+            is_seen = self.single_file in (None, name)
+            return self._folder / name if is_seen and (self._folder / name).is_file() else None
         cached = huggingface_hub.try_to_load_from_cache(self.location, name)
         return Path(cached) if isinstance(cached, str) else None
 

@@ -67,10 +67,8 @@ def load_networks(
     with torch.device("meta"):
         networks = Networks(config, workspace)
     used = weights.load_into(networks, device, dtype, partial(_locate, config))
-    # An unused tensor means that the configuration describes a smaller model than the files hold.
-    for name in sorted(weights.keys() - used):
-        if name.startswith((_DIT, _TEXT, _CLIP, _VAE)) and not name.startswith(_unread(config)):
-            raise StartupError(f"the tensor {name} in {weights[name].file} has no place in the configured model")
+    unread = ImageEncoder.unread_native_names(config.head.image_encoder_cfg.vision_layers)
+    weights.refuse_unused(used, [_CLIP + pattern for pattern in unread])
     if device.type == "cuda":
         networks.vae.use_channels_last()
     return networks
@@ -85,12 +83,6 @@ def _locate(config: DreamZeroConfig, name: str, shape: tuple[int, ...]) -> str |
     if network == "vae":
         return _VAE + config.vae.native_name(inner)
     return _DIT + (inner if network == "transformer" else name)
-
-
-def _unread(config: DreamZeroConfig) -> tuple[str, ...]:
-    """The parts of CLIP that the release holds and inference never reaches."""
-    last_layer = f"visual.transformer.{config.head.image_encoder_cfg.vision_layers - 1}."
-    return tuple(_CLIP + part for part in (last_layer, "visual.post_norm.", "visual.head", "log_scale", "textual."))
 
 
 def _guess_location(repository: Repository, trained_on: str) -> str | None:

@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from worldsvc.adapters.lingbot_va.config import LingBotConfig
-from worldsvc.sdk import Repository, Source, StartupError, Weights, Workspace, to_device
+from worldsvc.sdk import Repository, Source, Weights, Workspace, to_device
 from worldsvc.sdk.wan import TextEncoder, TimeEmbedding, TransformerConfig, WanTransformer, WanVae, rope
 
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 
 # The first is never read. The second is Wan's own convolution, which `patch_embedding_mlp` has replaced.
-_UNUSED = ("condition_embedder_action.text_embedder.", "patch_embedding.")
+_UNUSED = ("condition_embedder_action.text_embedder.*", "patch_embedding.*")
 _ACTION_NAMES = {
     "embedding": "action_embedder",
     "time_embedding.0": "condition_embedder_action.time_embedder.linear_1",
@@ -79,10 +80,12 @@ def load_networks(
     vae = Weights.open(base, f"vae/{DIFFUSERS_FILE}")
     used = dit.load_into(networks.transformer, device, dtype, locate_in_transformer)
     used |= dit.load_into(networks.actions, device, dtype, locate_action_layer)
-    if unused := sorted(name for name in dit.keys() - used if not name.startswith(_UNUSED)):
-        raise StartupError(f"the tensor {unused[0]} in {dit[unused[0]].file} has no place in the configured model")
-    text.load_into(networks.text_encoder, device, dtype, lambda name, _: TextEncoder.transformers_name(name, text))
-    vae.load_into(networks.vae, device, dtype, lambda name, _: networks.vae.config.diffusers_name(name))
+    dit.refuse_unused(used, _UNUSED)
+    text_name = partial(TextEncoder.transformers_name, stored=text)
+    text.load_strictly(networks.text_encoder, device, dtype, text_name, TextEncoder.UNREAD_NAMES)
+    vae.load_strictly(
+        networks.vae, device, dtype, networks.vae.config.diffusers_name, ["decoder.*", "post_quant_conv.*"]
+    )
     if device.type == "cuda":
         networks.vae.use_channels_last()
 

@@ -61,7 +61,12 @@ class LingBotWorldAdapter(Adapter):
             POSES_MODE: Mode(start=start, inputs={"poses": camera.POSES, "prompt": prompt}, outputs=outputs),
         }
         offer = describing.video_offer(
-            self._options, self._decoders, image="required", sampling={"controls": ""}, path_chunk=self._options.chunk
+            self._options,
+            self._decoders,
+            image="required",
+            follows_image=True,
+            sampling={"controls": ""},
+            path_chunk=self._options.chunk,
         )
         return Description(name=self._repository.name, family="lingbot_world", modes=modes, fps=_FPS, video=offer)
 

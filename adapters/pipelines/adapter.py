@@ -1,16 +1,20 @@
 """The stock pipelines' entry point. diffusers is imported only when it is needed, as that takes seconds."""
 
 import importlib
+import logging
 import math
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from worldsvc.adapters.pipelines.components import load_network
 from worldsvc.adapters.pipelines.families import FAMILIES, distilled_defaults
 from worldsvc.adapters.pipelines.model import PipelineModel
+from worldsvc.adapters.wan.checkpoint import why_stock_pipeline
 from worldsvc.sdk import (
     Adapter,
     AudioOffer,
@@ -26,6 +30,9 @@ from worldsvc.sdk import (
     weight_bytes,
 )
 
+log = logging.getLogger(__name__)
+
+_OTHER_NETWORKS = ("transformer", "transformer_2", "vae", "projection_model")  # Besides the encoders.
 _LIBRARIES = {
     "diffusers": "diffusers",
     "transformers": "transformers",
@@ -38,6 +45,7 @@ class PipelineAdapter(Adapter):
         super().__init__(repository, options)
         self._index = repository.settings("model_index.json")
         index = self._index
+        self._is_wan = index["_class_name"].startswith("Wan")
         self._family = FAMILIES[index["_class_name"]]
         self._parts = {name: each for name, each in index.items() if isinstance(each, list) and each and each[0]}
         for name, (library, *_) in self._parts.items():
@@ -46,7 +54,8 @@ class PipelineAdapter(Adapter):
 
     @staticmethod
     def recognises(repository: Repository) -> bool:
-        return str(repository.settings("model_index.json").get("_class_name")) in FAMILIES
+        kind = str(repository.settings("model_index.json").get("_class_name"))
+        return kind in FAMILIES and (not kind.startswith("Wan") or why_stock_pipeline(repository) is not None)
 
     def describe(self) -> Description:
         family = self._family
@@ -59,6 +68,8 @@ class PipelineAdapter(Adapter):
                 max_images=family.max_images,
                 min_side=family.min_side,
             )
+        elif self._is_wan:
+            offer = self._wan_offer(sampling)
         elif family.task == "video":
             offer = VideoOffer(
                 sampling=sampling, image="unsupported", size=(1280, 720), size_multiple=16, frames=129, frame_step=4
@@ -74,9 +85,9 @@ class PipelineAdapter(Adapter):
                 "name": self._repository.name,
                 "family": self._index["_class_name"],
                 "modes": {},
-                "fps": 24,
+                "fps": 16 if self._is_wan else 24,
                 family.task: offer,
-                "lora_targets": ["transformer"] if family.lora_loader else [],
+                "lora_targets": self._transformers if family.lora_loader else [],
             }
         )
 
@@ -85,14 +96,16 @@ class PipelineAdapter(Adapter):
 
     def outline(self) -> nn.Module:
         networks = nn.ModuleDict()
-        for name, (library, class_name) in self._parts.items():
-            if "encoder" in name or name in ("transformer", "vae", "projection_model"):
-                kind = getattr(importlib.import_module(_LIBRARIES[library]), class_name)
-                config = self._repository.document(f"{name}/config.json")
+        for name, (kind, is_from_transformers) in self._network_classes().items():
+            config = self._repository.document(f"{name}/config.json")
+            try:
                 with torch.device("meta"):
-                    is_diffusers = library != "transformers"
-                    network = kind.from_config(config) if is_diffusers else kind(kind.config_class.from_dict(config))
-                networks[name] = network
+                    built = (
+                        kind(kind.config_class.from_dict(config)) if is_from_transformers else kind.from_config(config)
+                    )
+            except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:
+                raise StartupError(f"{name}/config.json: {_summary(error, 300)}") from error
+            networks[name] = built
         return networks
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> PipelineModel:
@@ -105,17 +118,58 @@ class PipelineAdapter(Adapter):
                 library.utils.logging.disable_progress_bar()
 
         ProgressLog(f"loading {self._repository.location}")
-        kind: Any = getattr(diffusers, self._index["_class_name"])
+        if self._is_wan:
+            reason = why_stock_pipeline(self._repository)
+            log.warning("%s runs on diffusers' own pipeline, with fewer features: %s", self._repository.name, reason)
         try:
-            pipeline = kind.from_pretrained(
-                self._repository.source, dtype=dtype, use_safetensors=True, local_files_only=self._repository.is_offline
-            )
+            pipeline = self._load_pipeline(getattr(diffusers, self._index["_class_name"]), dtype)
+        except StartupError:
+            raise
         except Exception as error:  # Each component raises its own errors, and none is documented.
             raise StartupError(f"{self._repository.location} cannot be loaded: {_summary(error, 300)}") from error
         networks = nn.ModuleDict({n: each for n, each in pipeline.components.items() if isinstance(each, nn.Module)})
         for network in networks.values():
             place_network(network, device)
-        return PipelineModel(pipeline, networks, self._family)
+        return PipelineModel(
+            pipeline, networks, self._family, decodes_in_tiles=self._family.task == "video" and not self._is_wan
+        )
+
+    @property
+    def _transformers(self) -> list[str]:
+        return [name for name in self._parts if name.startswith("transformer")]
+
+    def _network_classes(self) -> dict[str, tuple[Any, bool]]:
+        """Each network's class, and whether that is one of transformers'."""
+        return {
+            name: (getattr(importlib.import_module(_LIBRARIES[library]), class_name), library == "transformers")
+            for name, (library, class_name) in self._parts.items()
+            if "encoder" in name or name in _OTHER_NETWORKS
+        }
+
+    def _load_pipeline(self, kind: Any, dtype: torch.dtype) -> Any:
+        folder = Path(self._repository.source)
+        if not folder.is_dir():
+            is_offline = self._repository.is_offline
+            folder = Path(kind.download(self._repository.source, use_safetensors=True, local_files_only=is_offline))
+        networks = {
+            name: load_network(network_class, folder / name, dtype, is_from_transformers)
+            for name, (network_class, is_from_transformers) in self._network_classes().items()
+        }
+        return kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, **networks)
+
+    def _wan_offer(self, sampling: dict[str, Any]) -> VideoOffer:
+        vae = self._repository.document("vae/config.json")
+        patch = self._repository.document(f"{self._transformers[0]}/config.json").get("patch_size", (1, 2, 2))
+        has_boundary = self._index.get("boundary_ratio") is not None
+        return VideoOffer(
+            sampling=sampling | ({"guidance_scale_2": None} if has_boundary else {}),
+            image="unsupported" if self._family.generates else "required",
+            follows_image=True,
+            size=(832, 480),
+            size_multiple=math.lcm(16, *(side * (vae.get("scale_factor_spatial") or 8) for side in patch[1:])),
+            frames=81,
+            frame_step=vae.get("scale_factor_temporal") or 4,
+        )
 
     def _check_extra(self) -> None:
         if self._family.needs is not None:

@@ -11,7 +11,7 @@ class Family:
     task: str  # image, video or audio
     sampling: dict[str, Any]  # A parameter that is None is not passed.
     lora_loader: str | None  # The name of diffusers' LoRA mixin.
-    generates: bool = True  # False if it can only edit.
+    generates: bool = True  # False if it needs an image.
     max_images: int = 0  # How many images an edit may take.
     min_side: int = 1
     needs: tuple[str, str] | None = None  # A module that it imports, and the extra of worldsvc that installs it.
@@ -24,6 +24,7 @@ def _sampling(steps: int, guidance: float | None = None, **others: Any) -> dict[
 _QWEN = _sampling(50, true_cfg_scale=4.0, negative_prompt=None)
 _QWEN_LORA = "QwenImageLoraLoaderMixin"
 _TRUE_CFG: dict[str, Any] = {"true_cfg_scale": 1.0, "negative_prompt": None}
+_WAN = _sampling(50, 5.0, negative_prompt=None)
 _VISION = "torchvision", "vision"
 
 FAMILIES = {
@@ -40,6 +41,9 @@ FAMILIES = {
     "Flux2KleinPipeline": Family("image", _sampling(50, 4.0), "Flux2LoraLoaderMixin", max_images=4, min_side=64),
     "ZImagePipeline": Family("image", _sampling(50, 5.0, negative_prompt=None), "ZImageLoraLoaderMixin"),
     "HunyuanVideoPipeline": Family("video", _sampling(50, 6.0, **_TRUE_CFG), "HunyuanVideoLoraLoaderMixin"),
+    # Only for a Wan that is built otherwise than our own core.
+    "WanPipeline": Family("video", _WAN, "WanLoraLoaderMixin"),
+    "WanImageToVideoPipeline": Family("video", _WAN, "WanLoraLoaderMixin", generates=False),
     "StableAudioPipeline": Family(
         "audio", _sampling(100, 7.0, negative_prompt=None), None, needs=("torchsde", "audio")
     ),
@@ -55,5 +59,5 @@ def distilled_defaults(repository: Repository, index: dict[str, Any]) -> dict[st
     if kind == "FluxPipeline" and not repository.settings("transformer/config.json").get("guidance_embeds"):
         return _sampling(4, 0.0)
     if kind == "ZImagePipeline" and "turbo" in name:
-        return _sampling(9, 0.0)
+        return _sampling(8, 0.0)
     return _sampling(6) if "fasthunyuan" in name else {}

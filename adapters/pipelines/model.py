@@ -10,6 +10,7 @@ import PIL.Image
 import torch
 from torch import nn
 
+from worldsvc.adapters.overflow import check_finite
 from worldsvc.adapters.pipelines import block_cache
 from worldsvc.adapters.pipelines.families import Family
 from worldsvc.adapters.pipelines.pausing import pausable, pause
@@ -46,23 +47,26 @@ def _blocks(networks: nn.Module) -> Iterator[nn.Module]:
 class PipelineModel(Model):
     networks: nn.ModuleDict
 
-    def __init__(self, pipeline: Any, networks: nn.ModuleDict, family: Family) -> None:
+    def __init__(self, pipeline: Any, networks: nn.ModuleDict, family: Family, decodes_in_tiles: bool) -> None:
         self._pipeline = pipeline
         self.networks = networks
         self._family = family
+        self._transformers = [network for name, network in networks.items() if name.startswith("transformer")]
         pipeline.set_progress_bar_config(disable=True)
         if family.lora_loader is not None:
             targets = {name: network for name, network in networks.items() if name != "vae"}
             self.loras = Loras(targets, family.lora_loader)
         if family.task == "image":
             block_cache.install(pipeline.transformer)
-        if family.task == "video":  # Without tiles, decoding its default clip fits on no GPU.
+            # The pipeline itself turns the pixels into integers, and NaN into black.
+            pipeline.vae.decoder.register_forward_hook(lambda *call: check_finite(call[-1], "in the decoder"))
+        if decodes_in_tiles:  # Without them, HunyuanVideo's default clip fits on no GPU.
             pipeline.vae.enable_tiling()
         for block in _blocks(networks):
             block.register_forward_pre_hook(lambda *_: pause())
 
     def job_bytes(self, request: JobRequest) -> int | None:
-        itemsize: int = self._pipeline.transformer.dtype.itemsize
+        itemsize: int = next(self._transformers[0].parameters()).dtype.itemsize
         if isinstance(request, ImageRequest):
             return itemsize * _HELD_FOR_AN_IMAGE * request.files * math.prod(request.size or _USUAL_IMAGE_SIZE)
         if isinstance(request, VideoRequest):
@@ -87,12 +91,14 @@ class PipelineModel(Model):
         yield Output(result.audios[0].float().cpu().numpy())
 
     def generate(self, request: VideoRequest, image: Image | None, output: int, timing: Timing) -> Generation:
-        arguments = {
+        arguments: dict[str, Any] = {
             "width": request.width,
             "height": request.height,
             "num_frames": request.frames,
             "output_type": "pt",
         }
+        if image is not None:
+            arguments["image"] = PIL.Image.fromarray(image)
         result = yield from self._call(request, request.seed + output, timing, arguments)
         for frames in result.frames.split(_FRAMES_PER_YIELD, dim=1):
             yield Video(frames.transpose(1, 2), value_range=(0, 1))
@@ -114,7 +120,7 @@ class PipelineModel(Model):
                 if not latents.isfinite().all():  # They would decode to black, or to silence.
                     raise bad_input("num_inference_steps", "the result is not finite: try more steps, or no LoRA")
                 timing.enter("decode")
-            pause(Progress((index + 1) / (steps + 1)))
+            pause(Progress(min(index + 1, steps) / (steps + 1)))
             return {}
 
         def begin_denoising(*_: object) -> None:
@@ -127,5 +133,5 @@ class PipelineModel(Model):
             arguments["callback_on_step_end"] = lambda _, index, __, named: after_step(index, named["latents"])
         arguments |= sampling | {"prompt": request.prompt, "generator": torch.Generator().manual_seed(seed)}
         timing.enter("encode")
-        with pipeline.transformer.register_forward_pre_hook(begin_denoising) as first_pass:
+        with self._transformers[0].register_forward_pre_hook(begin_denoising) as first_pass:
             return (yield from pausable(lambda: pipeline(**arguments), cache))

@@ -101,7 +101,7 @@ class TabletopAdapter(Adapter):
         weights = Weights.open(self._repository, "model.safetensors")
         with torch.device("meta"):
             networks = Networks(self._config, workspace)
-        weights.load_into(networks, device, dtype)
+        weights.load_strictly(networks, device, dtype)
         return TabletopModel(networks, self._tokenizer(), self._config)
 
     def _tokenizer(self) -> PromptTokenizer:

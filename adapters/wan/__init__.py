@@ -1,1 +1,1 @@
-"""Wan 2.1 and 2.2 in diffusers' layout, for one-shot video on our own core."""
+"""Wan 2.1 and 2.2, for one-shot video on our own core."""

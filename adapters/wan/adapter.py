@@ -6,9 +6,11 @@ from typing import Any, Literal
 import torch
 
 from worldsvc.adapters.decoding.choice import DecoderChoice
-from worldsvc.adapters.wan.config import PIPELINES, Options, read_config
+from worldsvc.adapters.wan.checkpoint import WanCheckpoint
+from worldsvc.adapters.wan.config import Options
 from worldsvc.adapters.wan.model import TEXT_LENGTH, WanModel, working_bytes
-from worldsvc.adapters.wan.networks import Networks, load_networks
+from worldsvc.adapters.wan.networks import Networks
+from worldsvc.adapters.wan.schedules import StockScheduler
 from worldsvc.sdk import (
     Adapter,
     Description,
@@ -24,8 +26,6 @@ from worldsvc.sdk import (
 )
 from worldsvc.sdk.wan import FRAMES_PER_LATENT, PATCH, WAN_1_3B, PromptTokenizer
 
-_SIZE = (832, 480)
-_FRAMES = 81
 _IMAGE_OFFERS: dict[str | None, Literal["required", "optional", "unsupported"]] = {
     "channels": "required",
     "first_frame": "optional",
@@ -39,33 +39,41 @@ class WanAdapter(Adapter):
     def __init__(self, repository: Repository, options: Mapping[str, str]) -> None:
         super().__init__(repository, options)
         self._options = Options.model_validate(self._given_options)
-        self._config = read_config(repository, self._options)
+        self._checkpoint = WanCheckpoint(repository, self._options)
+        self._config = self._checkpoint.config()
         self._decoders = DecoderChoice(self._options, self._config.vae.z_dim)
 
     @staticmethod
     def recognises(repository: Repository) -> bool:
-        return repository.settings("model_index.json").get("_class_name") in PIPELINES
+        return WanCheckpoint.recognises(repository)
 
     def describe(self) -> Description:
-        """The defaults are those of diffusers' pipelines."""
         config = self._config
-        sampling: dict[str, Any] = {"num_inference_steps": 50, "guidance_scale": 5.0, "negative_prompt": ""}
+        release = config.release
+        sampling: dict[str, Any] = {
+            "num_inference_steps": release.steps,
+            "guidance_scale": release.guidance,
+            "negative_prompt": release.negative_prompt,
+            "cache_threshold": 0.0,
+        }
         fixed = {}
         if isinstance(config.sampler, tuple):  # Distilled for these steps, and to need no guidance.
-            fixed = sampling | {"num_inference_steps": len(config.sampler), "guidance_scale": 1.0}
+            fixed = {"num_inference_steps": len(config.sampler), "guidance_scale": 1.0, "negative_prompt": ""}
             sampling = {}
-        else:
-            sampling["cache_threshold"] = 0.0
         if config.boundary_ratio is not None:
-            sampling |= {"boundary_ratio": config.boundary_ratio, "guidance_scale_2": None}
+            second_guidance = None if fixed else release.guidance_2
+            sampling |= {"boundary_ratio": config.boundary_ratio, "guidance_scale_2": second_guidance}
+        if config.shift is not None:
+            sampling["flow_shift"] = config.shift
         offer = VideoOffer(
-            size=_SIZE,
+            size=release.size,
             size_multiple=PATCH * config.vae.spatial_scale,
-            frames=_FRAMES,
+            frames=release.frames,
             frame_step=FRAMES_PER_LATENT,
             image=_IMAGE_OFFERS[config.image],
             prescale="stretch" if config.clip is None else None,  # CLIP scales the original in a way of its own.
-            sampling=sampling | {"flow_shift": config.shift},
+            sampling=sampling,
+            follows_image=True,
             fixed=fixed,
         )
         fps = 24 if config.vae.is_residual else 16
@@ -80,7 +88,10 @@ class WanAdapter(Adapter):
 
     def plan(self, dtype: torch.dtype, prompt: str | None = None) -> MemoryPlan:
         """The working memory is that of a request of the default size."""
-        working = working_bytes(self._config, self._decoders.config(self._config.vae), dtype, *_SIZE, _FRAMES)
+        config = self._config
+        working = working_bytes(
+            config, self._decoders.config(config.vae), dtype, *config.release.size, config.release.frames
+        )
         weights = weight_bytes(self.outline(), dtype)
         return MemoryPlan(weights, items={}, session=0, on_request={}, workspace=0, working=working)
 
@@ -92,16 +103,19 @@ class WanAdapter(Adapter):
 
     def load(self, device: torch.device, dtype: torch.dtype, workspace: Workspace) -> WanModel:
         self._decoders.fetch()
-        tokenizer = PromptTokenizer(self._repository.file("tokenizer/tokenizer.json"), TEXT_LENGTH)
+        if isinstance(self._config.sampler, StockScheduler):
+            self._config.sampler.check()
+        tokenizer = PromptTokenizer(self._checkpoint.fetch(), TEXT_LENGTH)
+        self._config = self._checkpoint.config()
         processor = None
         if self._config.clip is not None:
             from transformers import CLIPImageProcessorPil  # Slow to import, and only these models need it.
 
-            processor = CLIPImageProcessorPil.from_dict(
-                self._repository.document("image_processor/preprocessor_config.json")
-            )
+            processor = CLIPImageProcessorPil.from_dict(self._checkpoint.folder.image_processor())
         warm_up = self._warm_up_request(device)
-        networks = load_networks(self._repository, self._config, device, dtype, workspace)
+        with torch.device("meta"):
+            networks = Networks(self._config, workspace)
+        self._checkpoint.load_into(networks, device, dtype)
         decoders = self._decoders.load_beside(networks, device, dtype)
         return WanModel(networks, decoders, self._config, tokenizer, processor, warm_up)
 
@@ -116,9 +130,10 @@ class WanAdapter(Adapter):
         is_full_size = device.type == "cuda" and self._config.experts["transformer"].dim >= WAN_1_3B.dim
         side = 4 * offer.size_multiple  # Enough tokens for every rank of a group to get some.
         small = side, side, 1 + FRAMES_PER_LATENT
-        default = (*_SIZE, _FRAMES) if is_full_size else small
+        default = (*offer.size, offer.frames) if is_full_size else small
         width, height, frames = self._options.warm_up or default
-        steps = 1 if "num_inference_steps" in offer.sampling else None
+        fewest_steps = 2 if isinstance(self._config.sampler, StockScheduler) else 1  # Some divide by zero at one.
+        steps = fewest_steps if "num_inference_steps" in offer.sampling else None
         try:
             return video_request(
                 description, prompt="warm-up", width=width, height=height, num_frames=frames, num_inference_steps=steps

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from worldsvc.adapters.decoding.config import DecoderConfig
 from worldsvc.adapters.decoding.stream import Decoders
+from worldsvc.adapters.overflow import check_finite
 from worldsvc.adapters.wan.config import WanConfig
 from worldsvc.adapters.wan.networks import Networks
 from worldsvc.adapters.wan.schedules import start_run
@@ -41,6 +42,8 @@ from worldsvc.sdk.wan import (
 )
 
 TEXT_LENGTH = 512
+# LoRAs of the image-to-video models are often used on the others, which lack these layers.
+_IMAGE_ATTENTION = r"[._][kv]_img[._]|img_emb[._]|add_[kv]_proj|norm_added_k|image_embedder"
 
 
 def working_bytes(
@@ -82,8 +85,10 @@ class WanModel(Model):
         self.tokenize = tokenize
         self.image_processor = image_processor
         experts = dict(zip(config.experts, networks.experts, strict=True))
-        self.loras = Loras(experts, "WanLoraLoaderMixin", WanTransformer.diffusers_name)
-        self._warm_up = warm_up
+        self.loras = Loras(
+            experts, None, WanTransformer.diffusers_name, skipped=None if config.clip else _IMAGE_ATTENTION
+        )
+        self.warm_up_request = warm_up
 
     def job_bytes(self, request: JobRequest) -> int:
         assert isinstance(request, VideoRequest)
@@ -92,7 +97,7 @@ class WanModel(Model):
 
     def warm_up_job(self) -> Generation:
         """One clip from text and one from an image, or only one of them if the model cannot make the other."""
-        if (request := self._warm_up) is None:
+        if (request := self.warm_up_request) is None:
             return
         starts: list[Image | None] = [] if self.config.image == "channels" else [None]
         if self.config.image:
@@ -148,12 +153,13 @@ class _VideoJob:
         self._channels: list[Tensor] = []
         self._first_frame: Tensor | None = None
         self._cache: TeaCache | None = None
+        self._steps: int = self._sampling["num_inference_steps"]  # Some schedulers take two passes for one.
         self._done = 0
 
     def progress(self) -> Progress:
         """Count one more denoising step or decoded chunk as done. Both weigh the same."""
         self._done += 1
-        total = self._sampling["num_inference_steps"] + self._grid[0]
+        total = self._steps + self._grid[0]
         return Progress(self._done / total)
 
     def read_prompts(self) -> Slices[None]:
@@ -188,10 +194,12 @@ class _VideoJob:
         timesteps, solver = start_run(
             self._config.sampler,
             sampling["num_inference_steps"],
-            sampling["flow_shift"],
+            sampling.get("flow_shift"),
             self._noise(channels, frames, height, width),
             lambda: self._noise(frames, channels, height, width).transpose(1, 2),  # FastVideo draws frames first.
+            self._generator,
         )
+        self._steps = len(timesteps)
         active = None
         for step, timestep in enumerate(timesteps):
             is_second = timestep < sampling.get("boundary_ratio", 0) * TRAINING_STEPS
@@ -208,6 +216,8 @@ class _VideoJob:
             scale = sampling["guidance_scale"] if second_scale is None else second_scale
             solver.step(flows[1].lerp(flows[0], scale) if self._guided else flows[0])
             self._timing.end_denoising_step(skips)
+            if self._request is not self._model.warm_up_request:  # The other steps could take many minutes more.
+                check_finite(solver.sample, f"after step {step + 1}")
             yield self.progress()
         return self._with_first_frame(solver.sample)
 
@@ -235,7 +245,7 @@ class _VideoJob:
             return None
         is_wan_21 = len(self._networks.experts) == 1 and not self._config.vae.is_residual
         fit = polynomial(expert.config, is_wan_21, self._request.width * self._request.height)
-        return TeaCache(threshold, fit, self._sampling["num_inference_steps"])
+        return TeaCache(threshold, fit, self._steps)
 
     def _contexts(self, expert: WanTransformer) -> list[list[Context]]:
         """The contexts of each branch of guidance."""

@@ -34,6 +34,7 @@ from worldsvc.adapters.self_forcing import presets as self_forcing
 from worldsvc.adapters.self_forcing.adapter import SelfForcingAdapter
 from worldsvc.adapters.wan import networks as wan_networks
 from worldsvc.adapters.wan.adapter import WanAdapter
+from worldsvc.adapters.wan.layouts.diffusers_folder import stored_names
 from worldsvc.diffusion import native
 from worldsvc.diffusion.encoders.clip import ClipConfig, ImageEncoder
 from worldsvc.diffusion.encoders.text import TextConfig, TextEncoder
@@ -43,6 +44,7 @@ from worldsvc.diffusion.vae.config import WAN_21, WAN_22
 from worldsvc.diffusion.vae.names import native_name
 from worldsvc.diffusion.vae.taehv import Taehv
 from worldsvc.diffusion.vae.taehv_file import TaehvFile
+from worldsvc.diffusion.weights.checkpoint import Weights
 from worldsvc.protocol.parsing import parse
 from worldsvc.protocol.sizes import parse_size
 from worldsvc.repository import Repository, read_document
@@ -242,13 +244,14 @@ class Wan(RandomAdapter, WanAdapter):
             "text_encoder/config.json": self._reductions.text.for_transformers().to_dict(),
             "scheduler/scheduler_config.json": {"_class_name": "UniPCMultistepScheduler", **scheduler},
         }
-        for folder in ("transformer", "vae", "text_encoder"):
-            files.add_weights({f"{folder}/{wan_networks._stem(folder)}.safetensors": partial(self._shapes, folder)})
+        stems = {"transformer": "diffusion_pytorch_model", "vae": "diffusion_pytorch_model", "text_encoder": "model"}
+        for folder, stem in stems.items():
+            files.add_weights({f"{folder}/{stem}.safetensors": partial(self._shapes, folder)})
 
     def _shapes(self, folder: str) -> Shapes:
         with torch.device("meta"):
             network = wan_networks.Networks(self._config).get_submodule(folder)
-        rename = wan_networks._renamer(folder, self._config, {})
+        rename, _ = stored_names(network, Weights())
         return shapes_of(network, lambda name, shape: rename(name))
 
 

@@ -11,6 +11,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler, 
 from testkit.tiny_wan import VARIANTS, save_pipeline
 from tests.support.servers import Server, until, worldsvc
 from tests.support.videos import SMALL, as_file, frames_of, photo, post
+from tests.support.wan_files import assert_same_frames, edit_json, stock
+from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.protocol.errors import StartupError
 from worldsvc.worker.models.discovery import find_adapters
 
@@ -29,16 +31,6 @@ def pipelines(folder):
 def wan(folder, pipelines):
     with Server(*(folder / variant for variant in VARIANTS)) as server:
         yield server
-
-
-def stock(pipeline, **arguments):
-    defaults = {"prompt": SMALL["prompt"], "width": 64, "height": 32, "num_frames": 9, "num_inference_steps": 4}
-    return pipeline(**defaults | arguments, generator=torch.Generator().manual_seed(SMALL["seed"])).frames
-
-
-def assert_same_frames(frames, expected):
-    assert frames.dtype == np.uint8 and expected.std() > 0.02
-    np.testing.assert_allclose(frames / 255, expected, rtol=0, atol=1 / 255, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -165,9 +157,8 @@ def test_defaults_are_diffusers_and_adjustments_are_reported(wan):
     assert (jobs[1]["size"], jobs[1]["num_frames"], len(jobs[1]["adjustments"])) == ("64x32", 17, 2)
 
 
-def test_a_scheduler_that_we_lack_stops_start_up(tmp_path):
-    save_pipeline("t2v", tmp_path)
-    file = tmp_path / "scheduler/scheduler_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_karras_sigmas": True}))
-    with pytest.raises(StartupError, match="use_karras_sigmas"):
-        find_adapters([str(tmp_path)], {})
+def test_a_scheduler_that_diffusers_cannot_run_either_stops_start_up(tmp_path):
+    save_pipeline("euler", tmp_path)
+    edit_json(tmp_path / "scheduler/scheduler_config.json", use_dynamic_shifting=True)
+    with pytest.raises(StartupError, match=r"FlowMatchEulerDiscreteScheduler cannot run: .*mu"):
+        find_adapters([str(tmp_path)], {})[0].load(torch.device("cpu"), torch.float32, Workspace())

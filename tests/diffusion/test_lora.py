@@ -10,7 +10,7 @@ from tests.support.hub import hub
 from tests.support.servers import Server, worldsvc
 from tests.support.videos import SMALL, frames_of
 from worldsvc.diffusion.transformer.workspace import Workspace
-from worldsvc.diffusion.weights.lora import Loras
+from worldsvc.diffusion.weights.lora.merging import Loras
 from worldsvc.diffusion.weights.offload import Offload
 from worldsvc.protocol import images
 from worldsvc.protocol.loras import LoraUse
@@ -94,7 +94,7 @@ def test_a_lora_that_cannot_be_used_is_refused_with_the_reason(studio, tmp_path)
         "pickle.pt": "not a .safetensors",
         "absent": "not in --lora-dir",
         "a\0b": "not in --lora-dir",
-        **dict.fromkeys(["../flux/vae/diffusion_pytorch_model", "link", str(loras / "flux/a")], "stay inside"),
+        **dict.fromkeys(["../flux/vae/diffusion_pytorch_model", "link", str(tmp_path / "outside")], "stay inside"),
     }
     for path, problem in problems.items():
         by_route = call(studio, "set_lora", lora_nickname="bad", lora_path=path)

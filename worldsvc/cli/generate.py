@@ -17,6 +17,7 @@ from worldsvc.engine.performance import PerformanceLog
 from worldsvc.engine.workers.launching import LocalLauncher
 from worldsvc.engine.workers.process import WorkerProcess
 from worldsvc.media import audio
+from worldsvc.media.encoding import load_codecs
 from worldsvc.media.writers import WRITERS
 from worldsvc.protocol.audio import AudioParameters
 from worldsvc.protocol.description import Description
@@ -43,6 +44,7 @@ _FLAGS = {
 
 def generate_files(settings: Settings, fields: dict[str, Any], images: Sequence[Path], output: Path) -> None:
     """`fields` are the parameters of the routes. A file appears only once it is whole."""
+    load_codecs()
     form = output.suffix.lower().removeprefix(".")
     forms = dict.fromkeys([*WRITERS, *_IMAGE_FORMS, *audio.FORMATS])
     if form not in forms:

@@ -4,6 +4,7 @@ These files come with no configuration, so sizes are read from the shapes of the
 the sizes of the release are assumed, so that a plan needs no download.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from worldsvc.diffusion.encoders.text import TextConfig, TextEncoder
 from worldsvc.diffusion.transformer.model import PATCH, TransformerConfig
 from worldsvc.diffusion.vae import VaeConfig, WanVae
 from worldsvc.diffusion.vae.config import WAN_21
-from worldsvc.diffusion.weights.checkpoint import CheckpointFile
+from worldsvc.diffusion.weights.checkpoint import CheckpointFile, Weights
 from worldsvc.protocol.errors import StartupError
 from worldsvc.repository import Repository
 
@@ -28,6 +29,10 @@ TEXT_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
 CLIP_FILE = "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"
 
 _CLIP_HEAD_DIM = 80
+# Wan 2.1 numbers the layers of all stages in one row, and 2.2 within each stage.
+_RESAMPLER = re.compile(
+    r"(?P<layer>encoder\.downsamples\.(?P<place>\d+)(\.downsamples\.(?P<place_in_stage>\d+))?)\.resample\.1\.weight"
+)
 
 
 class TransformerSettings(BaseModel):
@@ -41,10 +46,8 @@ class TransformerSettings(BaseModel):
 class VaeSettings(BaseModel):
     """What shapes cannot tell, from an optional `vae_config.json`."""
 
-    dim_mult: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (1, 2, 4, 4)
-    num_res_blocks: PositiveInt = WAN_21.num_res_blocks
-    latents_mean: tuple[float, ...] = WAN_21.latents_mean
-    latents_std: tuple[float, ...] = WAN_21.latents_std
+    latents_mean: tuple[float, ...] | None = None
+    latents_std: tuple[float, ...] | None = None
 
 
 class TransformerFile(CheckpointFile):
@@ -85,18 +88,19 @@ class TransformerFile(CheckpointFile):
 
 
 class VaeFile(CheckpointFile):
-    """Wan 2.1's VAE."""
+    """Wan 2.1's VAE. With `released=WAN_22_VAE` it is that of Wan 2.2's 5B model."""
 
     NAME = VAE_FILE
 
-    def __init__(self, repository: Repository, name: str = NAME) -> None:
+    def __init__(self, repository: Repository, name: str = NAME, released: VaeConfig = WAN_21) -> None:
         super().__init__(repository, name)
+        self._released = released
 
     def config(self) -> VaeConfig:
+        statistics = self.read_settings(VaeSettings, "vae_config.json").model_dump(exclude_none=True)
+        config = replace(self._released, **statistics)
         weights = self.weights()
-        settings = self.read_settings(VaeSettings, "vae_config.json")
-        width = weights.shape("encoder.conv1.weight")[0] if weights else WAN_21.base_dim
-        return replace(WAN_21, base_dim=width, decoder_base_dim=width, **settings.model_dump())
+        return _with_sizes_of(weights, config) if weights else config
 
     def load_into(self, network: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         assert isinstance(network, WanVae)
@@ -152,4 +156,24 @@ class ImageEncoderFile(CheckpointFile):
 
     def load_into(self, network: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.fetch()
-        self.weights().load_into(network, device, dtype, partial(ImageEncoder.native_source, prefix="visual."))
+        weights = self.weights()
+        used = weights.load_into(network, device, dtype, partial(ImageEncoder.native_source, prefix="visual."))
+        weights.refuse_unused(used, ImageEncoder.unread_native_names(self.config().vision_layers))
+
+
+def _with_sizes_of(weights: Weights, config: VaeConfig) -> VaeConfig:
+    """Each of the encoder's stages but the last ends in a resampler, which has the stage's width."""
+    found = sorted(filter(None, map(_RESAMPLER.fullmatch, weights)), key=lambda match: int(match["place"]))
+    base_dim = weights.shape("encoder.conv1.weight")[0]
+    if not found:
+        raise StartupError(f"{weights['encoder.conv1.weight'].file} has no encoder.downsamples with a resampler")
+    widths = [*(weights.shape(match[0])[0] for match in found), weights.shape("encoder.head.0.gamma")[0]]
+    dim_mult = tuple(width // base_dim for width in widths)
+    return replace(
+        config,
+        base_dim=base_dim,
+        decoder_base_dim=weights.shape("decoder.conv1.weight")[0] // dim_mult[-1],
+        dim_mult=dim_mult,
+        num_res_blocks=int(found[0]["place_in_stage"] or found[0]["place"]),
+        halves_time=tuple(f"{match['layer']}.time_conv.weight" in weights for match in found),
+    )

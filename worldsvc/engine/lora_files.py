@@ -2,12 +2,13 @@
 
 import contextlib
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from worldsvc.protocol.errors import Code, ServiceError, StartupError, bad_input, brief
+from worldsvc.protocol.loras import PEFT_CONFIG, PEFT_WEIGHTS
 
 _SUFFIX = ".safetensors"
-_USUAL_NAME = f"pytorch_lora_weights{_SUFFIX}"
+_NAMES_IN_A_FOLDER = (f"pytorch_lora_weights{_SUFFIX}", PEFT_WEIGHTS)
 _ON_THE_HUB = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?<!\.safetensors)(/(?P<file>.+\.safetensors))?")
 
 
@@ -27,10 +28,12 @@ def find_lora(path: str, folder: Path | None, may_download: bool) -> Path:
 
 def _in_folder(path: str, folder: Path) -> Path | None:
     """Links are followed before the test, so that none leads out."""
+    given = folder / path  # An absolute path stays as it is.
     with contextlib.suppress(OSError, ValueError, RuntimeError):
-        for candidate in (folder / path, folder / f"{path}{_SUFFIX}", folder / path / _USUAL_NAME):
-            if Path(path).is_absolute() or not candidate.resolve().is_relative_to(folder):
-                raise bad_input("lora", f"{brief(path)} must be relative to --lora-dir, and stay inside it")
+        with_suffix = [] if given.resolve() == folder else [Path(f"{given}{_SUFFIX}")]
+        for candidate in (given, *with_suffix, *(given / name for name in _NAMES_IN_A_FOLDER)):
+            if not candidate.resolve().is_relative_to(folder):
+                raise bad_input("lora", f"{brief(path)} must stay inside --lora-dir")
             if candidate.is_file():
                 if candidate.suffix != _SUFFIX:
                     raise bad_input("lora", f"{brief(path)} is not a {_SUFFIX} file")
@@ -43,9 +46,11 @@ def _download(hub_id: str, name: str | None) -> Path:
 
     repository = Repository(hub_id, hub_only=True)
     if name is None:
-        if usual := repository.find(_USUAL_NAME):
-            return usual
+        name = next(filter(repository.find, _NAMES_IN_A_FOLDER), None)
+    if name is None:
         if len(names := [each for each in repository.listing() if each.endswith(_SUFFIX)]) != 1:
             raise StartupError(f"add the name of one file to {hub_id}: it has {', '.join(names[:8]) or 'none'}")
         name = names[0]
+    if PurePosixPath(name).name == PEFT_WEIGHTS:
+        repository.find(str(PurePosixPath(name).with_name(PEFT_CONFIG)))  # It holds the alpha.
     return repository.file(name)

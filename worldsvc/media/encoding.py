@@ -33,6 +33,10 @@ def load_codecs() -> None:
         importlib.import_module("av")
     except ImportError as error:
         log.warning("requests for MP4, H.264 or audio will fail, because PyAV cannot be imported: %s", error)
+    try:
+        importlib.import_module("pillow_heif").register_heif_opener()
+    except ImportError as error:
+        log.warning("HEIC pictures will be refused, because pillow-heif cannot be imported: %s", error)
 
 
 def encode_frames(frames: Frames, form: FrameFormat, fps: float, first_frame: int) -> Any:

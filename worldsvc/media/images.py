@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from worldsvc.media.scaling import Target, scale
 
 MAX_PIXELS = 64_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
 _STRIP_PIXELS = 1 << 18
 _MAX_INSPECTED_BYTES = 4 << 20  # Even the header of a longer file can take seconds to read.
 _TURNS = {  # By EXIF orientation.
@@ -56,6 +56,7 @@ def load_image(
         image.load()
         # Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras mistype.
         orientation = image.getexif().get(ExifTags.Base.Orientation)
+        image = _in_srgb(image)
         image.info = {key: value for key, value in image.info.items() if key == "transparency"}
         image = image.convert("RGBA") if keep_alpha and image.has_transparency_data else _as_rgb(image)
         if isinstance(orientation, int) and orientation in _TURNS:
@@ -105,7 +106,8 @@ def to_array(image: Image.Image, shrink_to: Target | None = None) -> NDArray[np.
 
 
 def _open(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+    Image.init()
+    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 @contextlib.contextmanager
@@ -113,8 +115,16 @@ def _reading_errors() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        raise ValueError("the bytes are not a JPEG, PNG, WebP, BMP, GIF or TIFF image") from error
-    except (OSError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError) as error:
+        raise ValueError("the bytes are not a JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC image") from error
+    except (
+        OSError,
+        SyntaxError,
+        EOFError,
+        TypeError,
+        RuntimeError,
+        struct.error,
+        Image.DecompressionBombError,
+    ) as error:
         raise ValueError(f"the image cannot be decoded: {error}") from error
 
 
@@ -122,6 +132,23 @@ def _strips(image: Image.Image) -> list[tuple[int, int]]:
     """Each one's first row, and the row after its last."""
     rows = max(_STRIP_PIXELS // image.width, 1)
     return [(top, min(top + rows, image.height)) for top in range(0, image.height, rows)]
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """Models were trained on sRGB. Like a viewer, this skips a profile that is damaged or for other channels."""
+    profile = image.info.get("icc_profile")
+    if not profile or image.mode.startswith("I"):
+        return image
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    given_mode = image.mode if image.mode in ("L", "CMYK") and mode == "RGB" else mode
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), given_mode, mode)
+    except ImageCms.PyCMSError:
+        return image
+    converted = Image.new(mode, image.size, None)
+    for top, bottom in _strips(image):
+        converted.paste(transform.apply(image.crop((0, top, image.width, bottom)).convert(given_mode)), (0, top))
+    return converted
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -63,11 +63,10 @@ def resolve(
     sampling = parameters.chosen_sampling(SAMPLING, model, offer)
     adjustments: list[str] = []
     parameters = parameters.model_copy(update={"size": None}) if parameters.size == "auto" else parameters
-    is_sized = any(each is not None for each in (parameters.size, parameters.width, parameters.height))
     if parameters.stream:
         raise bad_input("stream", "partial images are not supported")
     if "layers" in sampling:
-        _check_layers(parameters, is_sized, sampling["resolution"])
+        _check_layers(parameters, sampling["resolution"])
     else:
         parameters.require_prompt()
     for width, height in sizes:
@@ -79,7 +78,7 @@ def resolve(
         model=model,
         prompt=parameters.prompt,
         size=parameters.chosen_size(model, offer.size, offer.size_multiple, adjustments)
-        if is_sized or not sizes
+        if parameters.is_sized or not sizes
         else None,
         seed=parameters.chosen_seed(),
         outputs=parameters.n,
@@ -90,8 +89,8 @@ def resolve(
     )
 
 
-def _check_layers(parameters: ImageParameters, is_sized: bool, resolution: int) -> None:
-    if is_sized:
+def _check_layers(parameters: ImageParameters, resolution: int) -> None:
+    if parameters.is_sized:
         raise bad_input("size", "layers keep their image's shape; set `resolution`")
     if resolution not in (640, 1024):
         raise bad_input("resolution", "expected 640 or 1024")

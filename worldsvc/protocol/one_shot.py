@@ -63,6 +63,10 @@ class PictureParameters(Parameters):
     true_cfg_scale: Scale | None = Field(None, description="Guidance away from `negative_prompt`, if that is given.")
     cache_threshold: float | None = Field(None, ge=0, le=100, description="Lossy: above 0, similar steps are skipped.")
 
+    @property
+    def is_sized(self) -> bool:
+        return any(each is not None for each in (self.size, self.width, self.height))
+
     def require_prompt(self) -> None:
         if not self.prompt.strip():
             raise bad_input("prompt", "it is required, and must not be empty")

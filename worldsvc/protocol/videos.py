@@ -1,12 +1,13 @@
 """One-shot video: what a model offers, what a client asks, and the complete request that a model is given."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.protocol.messages import MAX_TEXT_CHARACTERS
-from worldsvc.protocol.one_shot import MAX_OUTPUTS, Offer, PictureParameters, Request, Scale
+from worldsvc.protocol.one_shot import MAX_OUTPUTS, MAX_SIDE, Offer, PictureParameters, Request, Scale
 from worldsvc.protocol.poses import read_intrinsics, read_path
 
 MAX_FRAMES = 4097
@@ -38,6 +39,7 @@ class VideoOffer(Offer, frozen=True):
     reads_prompt: bool = True
     # How the server scales a start image that has more pixels than the video. None gives it to the model as it is.
     prescale: Literal["lanczos", "bilinear", "stretch", "stretch_bilinear"] | None = None
+    follows_image: bool = False  # Without a size, a video has its start image's shape, and the area of `size`.
     path_chunk: int | None = None  # It follows a camera's `poses`, in whole chunks of so many latent frames.
 
 
@@ -47,7 +49,9 @@ class VideoParameters(PictureParameters):
     seconds: float | None = Field(None, gt=0, le=1e6)
     num_frames: int | None = Field(None, ge=1, le=MAX_FRAMES, description="Overrides `seconds`.")
     fps: float | None = Field(None, ge=0.1, le=240)
-    guidance_scale_2: Scale | None = Field(None, description="For the second expert. Default: `guidance_scale`.")
+    guidance_scale_2: Scale | None = Field(
+        None, description="For the second expert. Default: a given `guidance_scale`."
+    )
     flow_shift: float | None = Field(None, ge=0.01, le=100)
     boundary_ratio: float | None = Field(None, ge=0, le=1, description="Where the second expert takes over.")
     enable_teacache: bool = Field(False, description=f"Makes {TEACACHE_THRESHOLD} the default `cache_threshold`.")
@@ -97,7 +101,9 @@ def resolve(
     if not offer.reads_prompt and parameters.prompt.strip():
         adjustments.append(f"the prompt was not used: {model} reads no text")
     fps = parameters.fps or fps
-    width, height = parameters.chosen_size(model, offer.size, offer.size_multiple, adjustments)
+    width, height = parameters.chosen_size(
+        model, _default_size(parameters, offer, image_size), offer.size_multiple, adjustments
+    )
     if image_size is not None and image_size != (width, height):
         adjustments.append(f"the start image was scaled from {image_size[0]}x{image_size[1]} to {width}x{height}")
     _check_camera(parameters, model, offer)
@@ -105,6 +111,11 @@ def resolve(
         frames, poses = _frames(parameters, offer, fps, adjustments), None
     else:
         frames, poses = _frames_along(parameters.poses, parameters, offer, fps, adjustments)
+    sampling = parameters.chosen_sampling(SAMPLING, model, offer)
+    if (
+        parameters.guidance_scale is not None and "guidance_scale_2" in sampling
+    ):  # One that is given is for both experts.
+        sampling["guidance_scale_2"] = parameters.guidance_scale_2
     return VideoRequest(
         model=model,
         prompt=parameters.prompt,
@@ -114,13 +125,24 @@ def resolve(
         fps=fps,
         seed=parameters.chosen_seed(),
         outputs=parameters.num_outputs_per_prompt,
-        sampling=parameters.chosen_sampling(SAMPLING, model, offer),
+        sampling=sampling,
         output_format=parameters.output_format,
         output_type=parameters.output_type,
         poses=poses,
         intrinsics=parameters.intrinsics,
         adjustments=adjustments,
     )
+
+
+def _default_size(
+    parameters: VideoParameters, offer: VideoOffer, image_size: tuple[int, int] | None
+) -> tuple[int, int]:
+    step = offer.size_multiple
+    if parameters.is_sized or image_size is None or step is None or not offer.follows_image:
+        return offer.size
+    scale = math.sqrt(math.prod(offer.size) / math.prod(image_size))
+    width, height = (min(max(round(side * scale) // step, 1) * step, MAX_SIDE) for side in image_size)
+    return width, height
 
 
 def _check_camera(parameters: VideoParameters, model: str, offer: VideoOffer) -> None:

@@ -8,7 +8,7 @@ from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.checkpoint import CheckpointFile, Weights
 from worldsvc.diffusion.weights.loading import Source, weight_bytes
 from worldsvc.diffusion.weights.loading import place as place_network
-from worldsvc.diffusion.weights.lora import Loras
+from worldsvc.diffusion.weights.lora.merging import Loras
 from worldsvc.media.video import Video
 from worldsvc.progress import Meter as ProgressLog
 from worldsvc.protocol.audio import AudioOffer, AudioRequest

@@ -14,7 +14,7 @@ from torch import nn
 
 from worldsvc.diffusion.transformer.attention import Context
 from worldsvc.diffusion.transformer.workspace import Workspace
-from worldsvc.diffusion.weights.lora import Loras
+from worldsvc.diffusion.weights.lora.merging import Loras
 from worldsvc.media.video import Video
 from worldsvc.protocol.audio import AudioRequest
 from worldsvc.protocol.description import Description

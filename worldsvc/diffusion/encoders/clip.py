@@ -85,6 +85,11 @@ class ImageEncoder(nn.Module):
         return tokens
 
     @staticmethod
+    def unread_native_names(layers: int) -> list[str]:
+        """Patterns for the parts of CLIP that Wan's files hold, and that Wan never runs."""
+        return [f"visual.transformer.{layers - 1}.*", "visual.post_norm.*", "visual.head*", "log_scale", "textual.*"]
+
+    @staticmethod
     def native_source(name: str, shape: tuple[int, ...], prefix: str) -> Source:
         """The tensor that holds a parameter in Wan's own files, where every name begins with `prefix`."""
         name = renamed(name, _NATIVE_NAMES)

@@ -65,6 +65,9 @@ class TextConfig:
 class TextEncoder(nn.Module):
     """umT5 or T5."""
 
+    # What transformers' files may hold besides: a second copy of the token table, T5's decoder, and the tokenizer.
+    UNREAD_NAMES = ("shared.weight", "decoder.*", "lm_head.weight", "spiece_model")
+
     def __init__(self, config: "TextConfig | UMT5Config | T5Config") -> None:
         from transformers import T5Config, T5EncoderModel, UMT5EncoderModel
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -9,12 +10,13 @@ from torch import nn
 
 from worldsvc.diffusion.weights import loading
 from worldsvc.diffusion.weights.loading import Locate, Stored
+from worldsvc.diffusion.weights.scales import with_scales_applied
 from worldsvc.protocol.errors import StartupError
 from worldsvc.protocol.parsing import Parsed, parse
 from worldsvc.repository import Repository, fingerprint_of, read_document
 
-_INDEX = ".index.json"
-_TRAINING_WRAPPERS = {r"_fsdp_wrapped_module\.": "", r"^(base_model\.)?model\.": ""}
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$")  # A variant, such as fp16, has its name before the ending.
+_TRAINING_WRAPPERS = {r"_fsdp_wrapped_module\.": "", r"^(base_model\.)?model\.": "", r"^diffusion_model\.": ""}
 
 
 class Weights(dict[str, Stored]):
@@ -24,8 +26,8 @@ class Weights(dict[str, Stored]):
     def open(cls, repository: Repository, name: str) -> "Weights":
         """Download a `.pt`, `.pth` or `.safetensors` file, or the shards that `name`.index.json lists."""
         if name.endswith(".safetensors"):
-            return cls(loading.list_safetensors(repository, name))
-        return cls(loading.list_torch(repository.file(name)))
+            return cls(with_scales_applied(loading.list_safetensors(repository, name)))
+        return cls(with_scales_applied(loading.list_torch(repository.file(name))))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return loading.shape_of(self, name)
@@ -44,7 +46,8 @@ class Weights(dict[str, Stored]):
     ) -> set[str]:
         """Fill a network that was built on the meta device. Returns the names of the tensors that were used.
 
-        `locate` takes a parameter's name and shape, and returns its tensor's name or a `Source`.
+        `locate` takes a parameter's name and shape, and returns its tensor's name or a `Source`. Once all
+        networks are filled, give the used names to `refuse_unused`.
         """
         return loading.load(network, self, locate, device, dtype)
 
@@ -56,12 +59,16 @@ class Weights(dict[str, Stored]):
         rename: Callable[[str], str] = str,
         ignored: Collection[str] = (),
     ) -> None:
-        """`load_into`, but a tensor that is neither used nor `ignored` is an error: the file is of another model."""
-        used = {rename(name) for name, _ in network.named_parameters()}
-        if unused := self.keys() - used - set(ignored):
-            name = min(unused)
-            raise StartupError(f"the tensor {name} in {self[name].file} has no place in this model")
+        """`load_into`, after `refuse_unused`. `ignored` has the names or patterns of the harmless tensors."""
+        self.refuse_unused({rename(name) for name, _ in network.named_parameters()}, ignored)
         self.load_into(network, device, dtype, lambda name, shape: rename(name))
+
+    def refuse_unused(self, used: Collection[str], harmless: Collection[str] = ()) -> None:
+        """Leaving out a tensor would change the result without a word. `harmless` may hold patterns with `*`."""
+        patterns = [each for each in harmless if "*" in each]
+        for name in sorted(self.keys() - used - set(harmless)):
+            if not any(fnmatchcase(name, pattern) for pattern in patterns):
+                raise StartupError(f"the tensor {name} in {self[name].file} has no place in this model")
 
 
 class CheckpointFile:
@@ -90,7 +97,11 @@ class CheckpointFile:
                 return Weights()
             is_safetensors = part.endswith(".safetensors")
             listed |= loading.list_shard(path) if is_safetensors else loading.list_torch(path, self._containers)
-        return Weights({loading.renamed(name, _TRAINING_WRAPPERS): stored for name, stored in listed.items()})
+        weights = Weights()
+        for name, stored in with_scales_applied(listed).items():
+            if weights.setdefault(loading.renamed(name, _TRAINING_WRAPPERS), stored) is not stored:
+                raise StartupError(f"{stored.file} has the tensor {name} twice, under different prefixes")
+        return weights
 
     def load_into(self, network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         """Download the file, and fill a network on the meta device whose parameters have the same names."""
@@ -99,7 +110,7 @@ class CheckpointFile:
 
     def could_hold(self, network: nn.Module) -> bool:
         """False if the file on the hub has less than a byte for each parameter. Nothing is downloaded."""
-        is_unknown = self.name.endswith(_INDEX) or self.repository.on_disk(self.name)
+        is_unknown = _INDEX.search(self.name) or self.repository.on_disk(self.name)
         size = None if is_unknown else self.repository.size_on_hub(self.name)
         return size is None or size >= sum(each.numel() for each in network.parameters())
 
@@ -119,5 +130,5 @@ class CheckpointFile:
 
     def _parts(self) -> list[str]:
         """The files that hold the tensors. An index that is not downloaded yet stands for its shards."""
-        index = self.repository.on_disk(self.name) if self.name.endswith(_INDEX) else None
+        index = self.repository.on_disk(self.name) if _INDEX.search(self.name) else None
         return [self.name] if index is None else loading.shard_names(self.repository, self.name, read_document(index))

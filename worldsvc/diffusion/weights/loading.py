@@ -29,6 +29,7 @@ class Stored:
     file: str
     shape: tuple[int, ...]
     read: Callable[[torch.device], Tensor]
+    is_scaled: bool = False  # The file has codes and a scale, and `read` gives their product.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def shard_names(repository: Repository, name: str, index: object) -> list[str]:
 
 def list_shard(path: Path) -> dict[str, Stored]:
     try:
-        with safe_open(path, "pt") as file:
+        with _open_safetensors(path) as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
     except (OSError, SafetensorError) as error:
         raise StartupError(f"{path} is damaged or incomplete: {one_line(error)}") from error
@@ -126,6 +127,9 @@ def load(
         else:
             source = sources[name]
             stored = source.convert(weights[source.name].read(_HOST if parameter in offloaded else device))
+            if not stored.is_floating_point():
+                file = weights[source.name].file
+                raise StartupError(f"the tensor {source.name} in {file} holds integers, and has no scale")
             # A view would keep the mapped file alive, or the whole of a tensor that was split.
             value = stored.to(dtypes[name], copy=True)
         torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))  # Tied weights stay tied.
@@ -230,7 +234,12 @@ def _with_lora(base: Stored, down: Stored, up: Stored, scale: float) -> Stored:
     return replace(base, read=read)
 
 
+def _open_safetensors(path: Path) -> safe_open:
+    """By default the file would be mapped, which Linux refuses if it is larger than the host's memory."""
+    return safe_open(path, "pt", backend="pread")
+
+
 def _read_safetensor(path: Path, name: str, device: torch.device) -> Tensor:
-    with safe_open(path, "pt") as file:
+    with _open_safetensors(path) as file:
         tensor: Tensor = file.get_tensor(name)
     return tensor.to(device)

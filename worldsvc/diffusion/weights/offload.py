@@ -31,6 +31,7 @@ class OffloadedWeight:
 
     fetch: Callable[[], Tensor]  # To the device.
     owner: "Offload"
+    shape: torch.Size  # The parameter itself is empty.
     change: Callable[[Tensor], Tensor] | None = None
 
 
@@ -110,7 +111,7 @@ class Offload:
         if self._file is None:
             copy_to = value.clone().to if self._stream is None else Pinned(value).send
             fetch = partial(copy_to, self._device)
-            parameter.__dict__["offloaded"] = OffloadedWeight(fetch, self)
+            parameter.__dict__["offloaded"] = OffloadedWeight(fetch, self, value.shape)
             return
         read = partial(self._read, self._file.fileno(), self._file.tell(), value.shape, value.dtype)
         try:
@@ -120,7 +121,7 @@ class Offload:
             raise StartupError(
                 f"--offload-to disk: the state folder cannot take the weights: {error.strerror}"
             ) from error
-        parameter.__dict__["offloaded"] = OffloadedWeight(read, self)
+        parameter.__dict__["offloaded"] = OffloadedWeight(read, self, value.shape)
 
     def release(self, kept: list[_Group] | None = None) -> None:
         """Free the device's copies of all groups but `kept`."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from worldsvc import allocator
@@ -10,7 +11,7 @@ from worldsvc.ipc.jobs import CheckLoras, JobFinished, JobFrames, JobOutput, Job
 from worldsvc.ipc.messages import Done, Measurements
 from worldsvc.media.reduction import as_payload, prepare_for_transport
 from worldsvc.media.video import Video
-from worldsvc.protocol.errors import bad_input
+from worldsvc.protocol.errors import Code, ServiceError, bad_input
 from worldsvc.sdk.adapter import Generation, Output, Progress
 from worldsvc.settings import Settings
 from worldsvc.slices import Slices, Turn, Waiting
@@ -76,6 +77,7 @@ class JobHandlers:
                 case Progress():
                     return JobProgress(float(report.share))
                 case Output():
+                    _check_finite(np.isfinite(report.array).all())
                     return JobOutput(report.array)
                 case Video():
                     return self._transfer(job, report)
@@ -168,8 +170,16 @@ class JobHandlers:
         request = job.start.request
         wants_floats = request.kind == "video" and request.output_type == "float"
         with job.timing.aside("transfer"):
+            if video.tensor.is_floating_point() and video.tensor.numel():
+                _check_finite(video.tensor.amax().isfinite())  # One NaN makes the maximum NaN, and no mask is built.
             on_host = prepare_for_transport(video, self._settings.device_reduction and not wants_floats)
             return JobFrames(as_payload(on_host))
+
+
+def _check_finite(is_finite: object) -> None:
+    """NaN would be written as black, or as silence."""
+    if not is_finite:
+        raise ServiceError(Code.JOB_FAILED, "the result is not finite: try another --dtype, less guidance, or no LoRA")
 
 
 def _is_not_live(session: WorkerSession) -> bool:

@@ -1,0 +1,141 @@
+"""Every tensor of a checkpoint is used, or known to be harmless, or the load is refused with its name."""
+
+import json
+import shutil
+import struct
+
+import psutil
+import pytest
+import torch
+
+from testkit.tiny_wan import save_pipeline
+from tests.support.servers import Server
+from tests.support.videos import SMALL, frames_of, post
+from tests.support.wan_files import as_fp8, assert_same_frames, edit_json, edit_weights, stock
+from worldsvc.adapters.tabletop.adapter import TabletopAdapter
+from worldsvc.diffusion.transformer.workspace import Workspace
+from worldsvc.diffusion.weights.checkpoint import Weights
+from worldsvc.protocol.errors import StartupError
+from worldsvc.repository import Repository
+from worldsvc.worker.models.discovery import find_adapters
+
+CPU = torch.device("cpu")
+QUICK = {"prompt": "a fox", "size": "64x48", "num_inference_steps": 2, "seed": 1}
+
+
+def load(folder, **options):
+    return find_adapters([str(folder)], options)[0].load(CPU, torch.float32, Workspace())
+
+
+@pytest.fixture(scope="module")
+def wan(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wan")
+    save_pipeline("i2v", folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model", "network"),
+    [
+        *(("wan", each) for each in ("transformer", "vae", "text_encoder", "image_encoder")),
+        *(("flux", each) for each in ("transformer", "vae", "text_encoder", "text_encoder_2")),
+    ],
+)
+def test_a_tensor_too_many_or_too_few_is_named(wan, studio, tmp_path, model, network):
+    source = wan if model == "wan" else studio.folder / model
+    extra = shutil.copytree(source, tmp_path / "extra")
+    edit_weights(extra / network, lambda tensors: tensors | {"adapter.gain": torch.ones(3)})
+    with pytest.raises(StartupError, match=r"adapter\.gain .* has no place"):
+        load(extra)
+    short = shutil.copytree(source, tmp_path / "short")
+    edit_weights(short / network, lambda tensors: {name: each for name, each in tensors.items() if ".0." not in name})
+    with pytest.raises(StartupError, match=r"lacks the tensor \S*\.0\."):
+        load(short)
+
+
+def test_so_it_is_for_the_built_in_model(tmp_path):
+    folder = shutil.copytree(TabletopAdapter.built_in, tmp_path / "encoder")
+    edit_weights(folder, lambda tensors: tensors | {"adapter.gain": torch.ones(3)})
+    with pytest.raises(StartupError, match=r"adapter\.gain"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "problem"),
+    [
+        ({"proj_out.weight_scale": torch.ones(2, 2)}, "proj_out.weight_scale .* one for each row"),
+        ({"proj_out.weight_scale_inv": torch.ones(1)}, "proj_out.weight_scale_inv .* no place"),
+        ({"nowhere.scale_weight": torch.ones(1)}, "nowhere.scale_weight .* no place"),
+        ({"proj_out.bias": torch.ones(64, dtype=torch.int8)}, "proj_out.bias .* holds integers"),
+        ({"blocks.0.to_gate_compress.weight": torch.ones(2)}, "to_gate_compress.* --option attention=dense"),
+    ],
+    ids=range(5),
+)
+def test_a_format_that_is_not_known_is_refused(wan, tmp_path, tensors, problem):
+    folder = shutil.copytree(wan, tmp_path / "wan")
+    edit_weights(folder / "transformer", lambda stored: stored | tensors)
+    with pytest.raises(StartupError, match=problem):
+        load(folder)
+    if "dense" in problem:
+        assert load(folder, attention="dense").networks.transformer
+
+
+def test_a_model_for_a_last_frame_is_refused(wan, tmp_path):
+    folder = shutil.copytree(wan, tmp_path / "wan")
+    edit_json(folder / "transformer/config.json", pos_embed_seq_len=34)
+    with pytest.raises(StartupError, match="needs a last frame"):
+        load(folder)
+
+
+@pytest.mark.parametrize("scale_name", ["scale_weight", "weight_scale"])
+def test_a_stock_pipelines_fp8_weights_are_their_codes_times_their_scales(studio, tmp_path, scale_name):
+    folder = shutil.copytree(studio.folder / "flux", tmp_path / "flux")
+    expected = {}
+
+    def quantise(network, tensors):
+        stored, expected[network] = as_fp8(tensors, scale_name)
+        return stored
+
+    for network in ("transformer", "text_encoder_2"):
+        edit_weights(folder / network, lambda tensors, network=network: quantise(network, tensors))
+    networks = load(folder).networks
+    for network, meant in expected.items():
+        loaded = networks[network].state_dict()
+        torch.testing.assert_close({name: loaded[name] for name in meant}, meant, rtol=0, atol=0)
+
+
+def test_a_file_larger_than_the_hosts_memory_opens(tmp_path):
+    """It is a sparse file, and takes no room."""
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header = {
+        "small": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]},
+        "huge": {"dtype": "U8", "shape": [size], "data_offsets": [8, 8 + size]},
+    }
+    text = json.dumps(header).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text + struct.pack("<2f", 3, 4))
+        file.truncate(file.tell() + size)
+    weights = Weights.open(Repository(tmp_path), "model.safetensors")
+    assert (weights.shape("huge"), weights["small"].read(CPU).tolist()) == ((size,), [3, 4])
+    (tmp_path / "model.safetensors").unlink()
+
+
+def test_an_overflow_fails_its_job_and_not_the_next(studio, tmp_path):
+    def overflowing(source, network, layer):
+        folder = shutil.copytree(source, tmp_path / f"{source.name}-{network}")
+        edit_weights(folder / network, lambda tensors: tensors | {layer: tensors[layer] * 3e38 * 1e4})
+        return folder
+
+    pipeline = save_pipeline("t2v", tmp_path / "wan")
+    broken = [
+        overflowing(tmp_path / "wan", "transformer", "blocks.0.ffn.net.2.weight"),
+        overflowing(tmp_path / "wan", "vae", "decoder.conv_in.weight"),
+    ]
+    image_model = overflowing(studio.folder / "flux", "vae", "decoder.conv_in.weight")
+    with Server(tmp_path / "wan", *broken, image_model) as server:
+        for folder in broken:
+            answer = post(server, "/v1/videos/sync", model=folder.name, **SMALL)
+            assert (answer.status_code, "not finite" in answer.text) == (422, True)
+        answer = server.http.post("/v1/images/generations", json=QUICK)
+        assert (answer.status_code, "not finite" in answer.text) == (422, True)
+        assert_same_frames(frames_of(server, model="wan", **SMALL), stock(pipeline)[0])
