@@ -33,10 +33,10 @@ def load_network(kind: Any, folder: Path, dtype: torch.dtype, is_from_transforme
     weights = Weights.open(
         files, "model.safetensors" if is_from_transformers else "diffusion_pytorch_model.safetensors"
     )
-    has_own_quantiser = "quantization_config" in files.settings("config.json")
+    has_own_quantiser = files.settings("config.json").get("quantization_config") is not None
     scaled = [] if has_own_quantiser else [name for name, stored in weights.items() if stored.is_scaled]
     options = {"dtype": dtype, "output_loading_info": True}
-    if scaled and is_from_transformers:  # It renames older files' tensors, so it must be given them.
+    if scaled and is_from_transformers:  # Only transformers knows the new names of older files' tensors.
         tensors = {name: stored.read(_HOST).to(dtype) for name, stored in weights.items()}
         config = kind.config_class.from_pretrained(folder)
         network, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
@@ -48,8 +48,8 @@ def load_network(kind: Any, folder: Path, dtype: torch.dtype, is_from_transforme
 
     if is_from_transformers:
         unused = [name for name in report["unexpected_keys"] if not _is_harmless(name)]
-    else:
-        unused = [name for name in report["unexpected_keys"] if name in weights]  # The others are FP8's.
+    else:  # `weights` leaves out the scales that it has applied.
+        unused = [name for name in report["unexpected_keys"] if name in weights or has_own_quantiser]
     if unused:
         raise StartupError(f"the tensor {min(unused)} in {folder} has no place in this model")
     if report["missing_keys"]:

@@ -17,7 +17,7 @@ from worldsvc.adapters.wan.schedules import (
     TURBOWAN_TIMESTEPS,
     Sampler,
 )
-from worldsvc.sdk import CheckpointFile, Repository, StartupError, Weights
+from worldsvc.sdk import CheckpointFile, Repository, StartupError
 
 _SPARSE_GATE = ".to_gate_compress."  # FastVideo's video sparse attention mixes its two branches with it.
 
@@ -69,7 +69,7 @@ class WanCheckpoint:
         if gates and self._options.attention != "dense":
             problem = f"the tensor {gates[0]} is for FastVideo's sparse attention, which is not supported"
             raise StartupError(f"{problem}; --option attention=dense runs the model without it, with other pictures")
-        rename, unread = stored_names(expert, Weights()) if isinstance(file, DiffusersFile) else (str, [])
+        rename, unread = stored_names(expert, weights) if isinstance(file, DiffusersFile) else (str, [])
         weights.load_strictly(expert, device, dtype, rename, [*unread, *gates])
 
     def _base(self) -> Architecture:
@@ -94,9 +94,9 @@ class WanCheckpoint:
 
 
 def why_stock_pipeline(repository: Repository) -> str | None:
-    """For a folder of diffusers'. None if our core takes it. diffusers has no class for a distilled one."""
+    """Why a diffusers folder must run on diffusers' own pipeline, if it must. There is none for a distilled model."""
     folder = DiffusersFolder(repository)
-    return None if folder.is_distilled else folder.why_not_the_core()
+    return None if folder.is_distilled else folder.why_unsupported()
 
 
 def _base_of(repository: Repository, options: Options) -> Repository:

@@ -10,9 +10,8 @@ _NEGATIVE_PROMPT = (
     "JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，"  # noqa: RUF001
     "形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"  # noqa: RUF001
 )
-_SIZES_5B = (3072, 30)  # The transformer's width and layers.
 _SHIFT_OF_720P = 5.0
-_SHIFT_IN_DIFFUSERS = 3.0  # Its conversions of the A14B releases say so, though their authors use others.
+_SHIFT_IN_DIFFUSERS = 3.0  # Saved in diffusers' folders of the T2V and A14B releases; the authors use 5 or 12.
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ class Release:
 
 _NO_RELEASE = Release(negative_prompt="")  # The defaults of diffusers' pipelines.
 _RELEASES = {
-    "t2v13b": Release(),
-    "t2v14b": Release(),
+    "t2v13b": Release(shift=5.0),
+    "t2v14b": Release(shift=5.0),
     "i2v14b480p": Release(steps=40, shift=3.0),
     "i2v14b720p": Release(size=(1280, 720), steps=40, shift=5.0),
     "ti2v5b": Release(size=(1280, 704), frames=121, shift=5.0),
@@ -47,17 +46,23 @@ def recognise_release(
 ) -> Release:
     """A checkpoint is a release, or a fine-tune of it, if it is of that kind and has its name or its sizes."""
     spelled = re.sub(r"[^a-z0-9 ]", "", " ".join(names).casefold())
-    sizes = experts[0].dim, experts[0].num_layers
-    is_14b = sizes == (WAN_14B.dim, WAN_14B.num_layers)
-    if len(experts) == 2:
-        has_sizes = {"i2va14b" if image else "t2va14b": is_14b}
-    elif image == "first_frame":
-        has_sizes = {"ti2v5b": sizes == _SIZES_5B}
-    elif image == "channels":
-        is_720p = "720p" in spelled or shift == _SHIFT_OF_720P
-        has_sizes = {"i2v14b720p": is_14b and is_720p, "i2v14b480p": is_14b}
-    else:
-        has_sizes = {"t2v14b": is_14b, "t2v13b": sizes == (WAN_1_3B.dim, WAN_1_3B.num_layers)}
-    by_name = [release for release in has_sizes if release in spelled]
-    by_sizes = [release for release, fits in has_sizes.items() if fits]
+    candidates = _releases_of_its_kind(len(experts), image, is_720p="720p" in spelled or shift == _SHIFT_OF_720P)
+    by_name = [release for release in candidates if release in spelled]
+    by_sizes = [release for release in candidates if _sizes_of(release) == (experts[0].dim, experts[0].num_layers)]
     return next((_RELEASES[release] for release in by_name + by_sizes), _NO_RELEASE)
+
+
+def _releases_of_its_kind(experts: int, image: str | None, is_720p: bool) -> list[str]:
+    if experts == 2:
+        return ["i2va14b" if image else "t2va14b"]
+    if image == "first_frame":
+        return ["ti2v5b"]
+    if image == "channels":
+        return ["i2v14b720p", "i2v14b480p"] if is_720p else ["i2v14b480p"]
+    return ["t2v14b", "t2v13b"]
+
+
+def _sizes_of(release: str) -> tuple[int, int]:
+    """The transformer's width and layers."""
+    smaller = {"ti2v5b": (3072, 30), "t2v13b": (WAN_1_3B.dim, WAN_1_3B.num_layers)}
+    return smaller.get(release, (WAN_14B.dim, WAN_14B.num_layers))

@@ -59,9 +59,8 @@ class StockScheduler:
             raise StartupError(f"the scheduler {self.class_name} cannot run: {error}") from error
 
 
-Sampler: TypeAlias = (
-    Literal["unipc", "euler"] | tuple[float, ...] | StockScheduler
-)  # A tuple has a distilled model's timesteps.
+# A tuple has a distilled model's timesteps.
+Sampler: TypeAlias = Literal["unipc", "euler"] | tuple[float, ...] | StockScheduler
 
 
 def read_scheduler(class_name: str | None, settings: Any) -> tuple[Sampler, float | None]:

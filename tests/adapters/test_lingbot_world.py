@@ -120,9 +120,8 @@ def test_a_phones_photo_is_scaled_alike_in_a_session_and_a_job_and_is_not_kept(w
     session = client.open(model="lingbot", seed=1, image=large, prompt="a cat")
     played = session.step(keyboard=["left"]).frames
     assert worlds.session(session.id)["kept_nbytes"] < 100_000
-    assert equal(
-        played, frames_of(worlds, large, model="lingbot", prompt="a cat", controls="left", seed=1, num_frames=13)
-    )
+    request = {"prompt": "a cat", "controls": "left", "seed": 1, "num_frames": 13, "size": "48x32"}
+    assert equal(played, frames_of(worlds, large, model="lingbot", **request))
 
 
 def test_a_job_follows_a_path_in_every_form_as_a_session_does(worlds, client, tmp_path):

@@ -52,7 +52,7 @@ SIZES_5B = {"num_attention_heads": 24, "num_layers": 30, "in_channels": 48, "out
 @pytest.mark.parametrize(
     ("transformer", "others", "expected"),
     [
-        ({"num_attention_heads": 12, "num_layers": 30}, {}, ("832x480", 81, 50, 5, None, 3)),
+        ({"num_attention_heads": 12, "num_layers": 30}, {}, ("832x480", 81, 50, 5, None, 5)),
         (I2V | CLIP, {}, ("832x480", 81, 40, 5, None, 3)),
         (I2V | CLIP, {"shift": 5.0}, ("1280x720", 81, 40, 5, None, 5)),
         (SIZES_5B, {"shift": 5.0, "vae": VAE_22, "expand_timesteps": True}, ("1280x704", 121, 50, 5, None, 5)),

@@ -164,7 +164,7 @@ def test_what_is_missing_or_foreign_is_said_in_one_line(studio, tmp_path, monkey
         patch.setitem(sys.modules, "torchsde", None)
         load()
     next((folder / "vae").glob("*.safetensors")).unlink()
-    with pytest.raises(StartupError, match=r"^[^\n]*cannot be loaded[^\n]*safetensors[^\n]*$"):
+    with pytest.raises(StartupError, match=r"^[^\n]*vae has no diffusion_pytorch_model\.safetensors$"):
         load()
     index = json.loads((folder / "model_index.json").read_text())
     (folder / "model_index.json").write_text(json.dumps(index | {"vae": ["my_code", "Vae"]}))

@@ -34,7 +34,7 @@ class TickLink:
         self.url = f"ws://127.0.0.1:{self._server.socket.getsockname()[1]}"
 
     def __enter__(self):
-        clock = SimpleNamespace(monotonic=lambda: self._ticks / HZ)
+        clock = SimpleNamespace(monotonic=lambda: self._ticks / HZ, perf_counter=lambda: self._ticks / HZ)
         self._patches = pytest.MonkeyPatch()
         for module in (episode, loop):
             self._patches.setattr(module, "time", clock)

@@ -70,9 +70,7 @@ class TransformerFile(CheckpointFile):
         dim, in_dim = weights.shape("patch_embedding.weight")[:2]
         heads = self.settings.num_heads or dim // released.head_dim
         if not heads or dim % (2 * heads):
-            raise StartupError(
-                f"a transformer of width {dim} needs a config.json beside it, with a num_heads that fits"
-            )
+            raise StartupError(f"a transformer of width {dim} needs a num_heads that fits, in its folder's config.json")
         return TransformerConfig(
             dim=dim,
             ffn_dim=weights.shape("blocks.0.ffn.0.weight")[0],

@@ -4,6 +4,7 @@ A large picture is converted in strips. So it is copied less, and no call into P
 """
 
 import contextlib
+import functools
 import io
 import struct
 from collections.abc import Iterator
@@ -141,14 +142,22 @@ def _in_srgb(image: Image.Image) -> Image.Image:
         return image
     mode = "RGBA" if image.has_transparency_data else "RGB"
     given_mode = image.mode if image.mode in ("L", "CMYK") and mode == "RGB" else mode
-    try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), given_mode, mode)
-    except ImageCms.PyCMSError:
+    transform = _to_srgb(profile, given_mode, mode)
+    if transform is None:
         return image
     converted = Image.new(mode, image.size, None)
     for top, bottom in _strips(image):
         converted.paste(transform.apply(image.crop((0, top, image.width, bottom)).convert(given_mode)), (0, top))
     return converted
+
+
+@functools.lru_cache(maxsize=4)  # A camera sends one profile with every frame, and building takes the most time.
+def _to_srgb(profile: bytes, given_mode: str, mode: str) -> ImageCms.ImageCmsTransform | None:
+    srgb = ImageCms.createProfile("sRGB")
+    try:  # Threads may share a transform that has no cache of its own.
+        return ImageCms.buildTransform(io.BytesIO(profile), srgb, given_mode, mode, flags=ImageCms.Flags.NOCACHE)
+    except ImageCms.PyCMSError:
+        return None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -112,9 +112,8 @@ def resolve(
     else:
         frames, poses = _frames_along(parameters.poses, parameters, offer, fps, adjustments)
     sampling = parameters.chosen_sampling(SAMPLING, model, offer)
-    if (
-        parameters.guidance_scale is not None and "guidance_scale_2" in sampling
-    ):  # One that is given is for both experts.
+    # A given `guidance_scale` applies to both experts.
+    if parameters.guidance_scale is not None and "guidance_scale_2" in sampling:
         sampling["guidance_scale_2"] = parameters.guidance_scale_2
     return VideoRequest(
         model=model,

@@ -17,7 +17,7 @@ _DISTILLED = ("WanDMDPipeline", "WanImageToVideoDmdPipeline")
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline", *_DISTILLED)
 
 
-class NotForTheCoreError(StartupError):
+class UnsupportedArchitectureError(StartupError):
     """Our transformer or VAE is not built like this one. diffusers' own pipeline may run it."""
 
 
@@ -49,7 +49,7 @@ class _Transformer(BaseModel):
 
     def resolve(self, is_turbo: bool) -> TransformerConfig:
         if (self.image_dim is None) != (self.added_kv_proj_dim is None):
-            raise NotForTheCoreError("its transformer has only one of image_dim and added_kv_proj_dim")
+            raise UnsupportedArchitectureError("its transformer has only one of image_dim and added_kv_proj_dim")
         return TransformerConfig(
             sparse_share=self.sla_topk if is_turbo or self.attention_type != "original" else None,
             dim=self.num_attention_heads * self.attention_head_dim,
@@ -72,10 +72,10 @@ class DiffusersFolder:
     def recognises(repository: Repository) -> bool:
         return repository.settings("model_index.json").get("_class_name") in _PIPELINES
 
-    def why_not_the_core(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         try:
             self.architecture(is_turbo=False)
-        except NotForTheCoreError as error:
+        except UnsupportedArchitectureError as error:
             return str(error)
         return None
 
@@ -83,7 +83,7 @@ class DiffusersFolder:
         repository = self.repository
         index = self._index
         if index.transformer is not None and not index.transformer[0]:
-            raise NotForTheCoreError("it has no first transformer")
+            raise UnsupportedArchitectureError("it has no first transformer")
         experts = {"transformer": self._read_expert("transformer", is_turbo)}
         has_second = bool(index.transformer_2 and index.transformer_2[0])
         boundary_ratio = index.boundary_ratio
@@ -91,22 +91,24 @@ class DiffusersFolder:
             boundary_ratio = boundary_ratio or 0.9
         if boundary_ratio is not None:
             if not has_second:
-                raise NotForTheCoreError("model_index.json has a boundary_ratio but no transformer_2")
+                raise UnsupportedArchitectureError("model_index.json has a boundary_ratio but no transformer_2")
             experts["transformer_2"] = self._read_expert(
                 "transformer_2", experts["transformer"].sparse_share is not None
             )
         architecture = Architecture(
             experts=experts,
             boundary_ratio=boundary_ratio,
-            vae=_for_the_core(VaeConfig.from_diffusers, repository.document("vae/config.json")),
+            vae=_parse_sizes(VaeConfig.from_diffusers, repository.document("vae/config.json")),
             text=repository.document("text_encoder/config.json"),
             clip=repository.document("image_encoder/config.json") if experts["transformer"].image_dim else None,
             takes_first_frame=index.expand_timesteps,
         )
         if not architecture.fits_its_vae:
-            raise NotForTheCoreError(f"its transformer's channels do not fit a VAE with z_dim {architecture.vae.z_dim}")
+            raise UnsupportedArchitectureError(
+                f"its transformer's channels do not fit a VAE with z_dim {architecture.vae.z_dim}"
+            )
         if not repository.has(self.TOKENIZER) and repository.has("tokenizer/spiece.model"):
-            raise NotForTheCoreError(f"it has no {self.TOKENIZER}")
+            raise UnsupportedArchitectureError(f"it has no {self.TOKENIZER}")
         return architecture
 
     def scheduler(self) -> tuple[Sampler, float | None]:
@@ -122,19 +124,20 @@ class DiffusersFolder:
         is_encoder = network.endswith("_encoder")
         stem = "model" if is_encoder else "diffusion_pytorch_model"
         old_stem = "pytorch_model" if is_encoder else stem
-        names = [f"{stem}.safetensors", f"{stem}.safetensors.index.json"]
-        for variant in ("bf16", "fp16"):
-            names += [f"{stem}.{variant}.safetensors", f"{stem}.safetensors.index.{variant}.json"]
-        names += [f"{old_stem}.bin", f"{old_stem}.bin.index.json"]
-        paths = [f"{network}/{name}" for name in names]
-        return DiffusersFile(self.repository, next(filter(self.repository.has, paths), paths[0]))
+        variants = [f"{stem}.safetensors", f"{stem}.bf16.safetensors", f"{stem}.fp16.safetensors", f"{old_stem}.bin"]
+        indexes = [f"{stem}.safetensors.index.{each}json" for each in ("", "bf16.", "fp16.")]
+        indexes.append(f"{old_stem}.bin.index.json")
+        # If a folder has both a whole file and shards, transformers reads the file, and diffusers the shards.
+        choices = zip(variants, indexes, strict=True) if is_encoder else zip(indexes, variants, strict=True)
+        paths = [f"{network}/{name}" for choice in choices for name in choice]
+        return DiffusersFile(self.repository, next(filter(self.repository.has, paths), f"{network}/{variants[0]}"))
 
     def _read_expert(self, folder: str, is_turbo: bool) -> TransformerConfig:
         name = f"{folder}/config.json"
         settings = self.repository.document(name)
         if isinstance(settings, dict) and settings.get("pos_embed_seq_len"):
             raise StartupError(f"{name}: with pos_embed_seq_len it needs a last frame too, which no request can give")
-        sizes: _Transformer = _for_the_core(partial(parse_config, _Transformer, origin=name), settings)
+        sizes: _Transformer = _parse_sizes(partial(parse_config, _Transformer, origin=name), settings)
         return sizes.resolve(is_turbo)
 
 
@@ -164,8 +167,8 @@ def stored_names(network: nn.Module, weights: Weights) -> tuple[Callable[[str], 
     return lambda name: prefix + name, [*unread, "visual_projection.weight"]
 
 
-def _for_the_core(parse: Callable[[Any], Any], settings: Any) -> Any:
+def _parse_sizes(parse: Callable[[Any], Any], settings: Any) -> Any:
     try:
         return parse(settings)
     except StartupError as error:
-        raise NotForTheCoreError(str(error)) from error
+        raise UnsupportedArchitectureError(str(error)) from error

@@ -63,7 +63,7 @@ class ReleaseFolder:
         )
 
     def scheduler(self) -> tuple[Sampler, float | None]:
-        """It has no file for this. The shift is that of diffusers' conversions, which a known release replaces."""
+        """No file states the sampler and shift, so they are diffusers'. A known release has its own shift."""
         return "unipc", 5.0 if self._stated.model_type == "ti2v" else 3.0
 
     def image_processor(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ _IMAGE_EMBEDDING = "img_emb.proj.0.weight"
 
 
 class SingleFile:
-    """`replaces` says which expert it is, if the base has two."""
+    """The file, and its base model's architecture with it in place. `replaces` says which of two experts it is."""
 
     def __init__(self, repository: Repository, base: Architecture, replaces: str | None) -> None:
         assert repository.single_file is not None
@@ -32,6 +32,8 @@ class SingleFile:
         if sizes.text_dim != original.text_dim:
             widths = f"{sizes.text_dim} wide, and the base model's is {original.text_dim}"
             raise StartupError(f"{repository.name} needs a text encoder that is {widths}")
+        if len(base.experts) > 1 and (sizes.in_dim, sizes.image_dim) != (original.in_dim, original.image_dim):
+            raise StartupError(f"{repository.name} takes other inputs than the base model's other expert")
         clip = base.clip if reads_clip else None
         self.architecture = replace(base, experts=base.experts | {self.network: sizes}, clip=clip)
 

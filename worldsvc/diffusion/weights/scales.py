@@ -32,7 +32,10 @@ def _scaled(code: Stored, scale: Stored, scale_name: str) -> Stored:
         raise StartupError(f"the tensor {scale_name} in {scale.file} {shapes}; expected one scale, or one for each row")
 
     def read(device: torch.device) -> Tensor:
+        codes = code.read(device)
+        if not codes.is_floating_point():  # Such formats pack or rotate the weight, and only their own kernels undo it.
+            raise StartupError(f"the tensor {scale_name} in {scale.file} scales integers; only FP8 codes are supported")
         by_row = scale.read(device).float().reshape(-1, *[1] * (len(code.shape) - 1))
-        return code.read(device).float() * by_row
+        return codes.float() * by_row
 
     return replace(code, read=read, is_scaled=True)

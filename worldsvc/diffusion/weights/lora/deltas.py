@@ -12,6 +12,7 @@ from worldsvc.diffusion.weights.offload import offloaded
 from worldsvc.protocol.errors import brief
 
 _LONGEST_NAME = 200
+_PATCH_AXES = 5  # Of the weight that embeds a video's patches.
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,19 @@ class Delta:
 
     def add_to(self, total: Tensor) -> None:
         up = self.up.to(total)
-        if self.down is None:
+        if self.down is None and up.ndim == total.ndim == _PATCH_AXES:
+            total[:, : up.shape[1]].add_(up, alpha=self.scale)
+        elif self.down is None:
             total.add_(up.view(total.shape), alpha=self.scale)
         else:  # A convolution's kernel counts as part of its inputs.
             total.view(len(total), -1).addmm_(up.flatten(1), self.down.to(total).flatten(1), alpha=self.scale)
 
     def fits(self, parameter: Tensor) -> bool:
         shape = stored.shape if (stored := offloaded(parameter)) else parameter.shape
+        if self.down is None and self.up.ndim == len(shape) == _PATCH_AXES:
+            # A text-to-video LoRA changes the noisy latents' channels, which come first in an image-to-video model.
+            outputs, inputs, *patch = self.up.shape
+            return (outputs, *patch) == (shape[0], *shape[2:]) and inputs <= shape[1]
         if self.down is None:
             return self.up.squeeze().shape == tuple(size for size in shape if size != 1)
         rank = len(self.down)
@@ -71,15 +78,17 @@ class PlacedLora:
                 yield network, parameter, delta
 
     def _delta(self, key: Key) -> Delta | None:
-        """None for the parts of a pair that go with its `up`."""
+        """The change that this tensor makes. A pair's change is given for its `up`, and None for its other parts."""
         strength = self._file.use.strength
         tensor = self._file.tensors[self._names[key]]
         if key.role == "difference":
             return Delta(tensor, None, strength)
         down, up, alpha = (self._of_pair(key, role) for role in ("down", "up", "alpha"))
-        is_whole = down is not None and up is not None and down.ndim > 1 and down.numel() > 0
-        if down is None or not is_whole or (alpha is not None and alpha.numel() != 1):
-            raise self._file.refusal(f"fits only in part: {brief(self._names[key], _LONGEST_NAME)} has no whole pair")
+        problem = f"fits only in part: {brief(self._names[key], _LONGEST_NAME)} has no whole pair"
+        if down is None or up is None:
+            raise self._file.refusal(f"{problem}: its {'down' if down is None else 'up'} half is missing")
+        if down.ndim < 2 or not down.numel() or (alpha is not None and alpha.numel() != 1):
+            raise self._file.refusal(f"{problem}: it needs two matrices, and at most one number as its alpha")
         if key.role in ("down", "alpha"):
             return None
         scale = self._file.pair_scale(key.network, key.layer, len(down), None if alpha is None else float(alpha))

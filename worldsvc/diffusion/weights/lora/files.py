@@ -1,23 +1,28 @@
 """A LoRA's file: its tensors, and the settings that scale them."""
 
 import contextlib
-import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from worldsvc.protocol.errors import ServiceError, StartupError, bad_input, brief, one_line
+from worldsvc.protocol.errors import ServiceError, StartupError, bad_input, brief
 from worldsvc.protocol.loras import PEFT_CONFIG, PEFT_WEIGHTS, LoraUse
 from worldsvc.repository import read_document
 
+_JSON_OBJECT = TypeAdapter(dict[str, Any])
 _DORA = re.compile(r"dora_scale|lora_magnitude_vector")
 _CHANGES_BASE = re.compile(r"pissa|olora|corda|loftq")  # PEFT's ways to initialise a LoRA from a part of the weight.
-_CLIP_ATTENTION = re.compile(r"\.to_(q|k|v|out)_lora\.")  # What diffusers makes of kohya's names.
+
+
+class _Scaling(BaseModel):
+    lora_alpha: float | None = None
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    use_rslora: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -25,29 +30,36 @@ class LoraFile:
     use: LoraUse
     tensors: dict[str, Tensor]
     settings: dict[str, Any]  # PEFT's. In diffusers' files, each key has a network's name in front.
-    folded_alpha: float | None = None  # The file's own alpha, if a converter has multiplied it into the tensors.
 
     def refusal(self, problem: str) -> ServiceError:
         return _refusal(self.use, problem)
 
     def pair_scale(self, network: str, layer: str, rank: int, own_alpha: float | None) -> float:
         """alpha / rank. The request's alpha comes first, then the layer's own, and then that of the settings."""
-        patterns = self._setting(network, "alpha_pattern") or {}
-        special = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        alphas = (self.use.alpha, own_alpha, *special, self._setting(network, "lora_alpha"), rank)
+        scaling = self._scaling(network)
+        patterns = scaling.alpha_pattern or {}
+        endings = [layer, *(layer[dot.end() :] for dot in re.finditer(r"\.", layer))]
+        special = (alpha for pattern, alpha in patterns.items() if any(map(pattern.fullmatch, endings)))
+        alphas = (self.use.alpha, own_alpha, *special, scaling.lora_alpha, rank)
         alpha = next(each for each in alphas if each is not None)
-        divisor = rank**0.5 if self._setting(network, "use_rslora") else rank
-        return float(alpha / (self.folded_alpha or divisor))
+        return float(alpha / (rank**0.5 if scaling.use_rslora else rank))
 
-    def _setting(self, network: str, name: str) -> Any:
-        return self.settings.get(f"{network}.{name}", self.settings.get(name))
+    def _scaling(self, network: str) -> _Scaling:
+        given = {
+            name: self.settings.get(f"{network}.{name}", self.settings.get(name)) for name in _Scaling.model_fields
+        }
+        try:
+            return _Scaling.model_validate(given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise self.refusal(f"has a bad {problem['loc'][0]}: {problem['msg']}") from error
 
 
 def read_lora(use: LoraUse) -> LoraFile:
     try:
         with safe_open(use.file, "pt") as opened:
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-            settings = json.loads((opened.metadata() or {}).get("lora_adapter_metadata", "{}"))
+            settings = _JSON_OBJECT.validate_json((opened.metadata() or {}).get("lora_adapter_metadata", "{}"))
     except (OSError, SafetensorError, ValueError) as error:
         raise _refusal(use, "cannot be read as a safetensors file") from error
     if name := next(filter(_DORA.search, sorted(tensors)), None):
@@ -62,46 +74,6 @@ def file_version(use: LoraUse) -> object:
         with contextlib.suppress(OSError):
             versions.append((path.stat().st_mtime_ns, path.stat().st_size))
     return versions
-
-
-def in_diffusers_names(file: LoraFile, loader: str) -> LoraFile:
-    """By the converters of diffusers' LoRA mixin `loader`, which know each family's native layers.
-
-    They leave out what they do not know, without an error. So autograd traces which tensors reach their result.
-    """
-    with torch.inference_mode(False), torch.enable_grad():
-        traced = {name: each.to(torch.float32, copy=True).requires_grad_() for name, each in file.tensors.items()}
-        converted = _convert(file, dict(traced), loader)
-        total = sum((each.sum() for each in converted.values()), torch.zeros((), requires_grad=True))
-        gradients = torch.autograd.grad(total, list(traced.values()), allow_unused=True)
-    for (name, tensor), gradient in zip(file.tensors.items(), gradients, strict=True):
-        if gradient is None and not name.endswith(".alpha") and tensor.float().any():
-            raise file.refusal(f"fits only in part: there is no place for {name[:200]!r}")
-    tensors = {_CLIP_ATTENTION.sub(r".\1_proj.lora.", name): each.detach() for name, each in converted.items()}
-    return replace(file, tensors=tensors, folded_alpha=_folded_alpha(file, tensors))
-
-
-def _convert(file: LoraFile, tensors: dict[str, Tensor], loader: str) -> dict[str, Tensor]:
-    from diffusers import loaders  # Slow to import, and most servers never need it.
-
-    read = getattr(loaders, loader).lora_state_dict
-    try:
-        converted, alphas = (
-            read(tensors, return_alphas=True) if loader == "FluxLoraLoaderMixin" else (read(tensors), {})
-        )
-    except (ValueError, KeyError, RuntimeError, IndexError, AssertionError) as error:
-        raise file.refusal(f"fits no layer of this model, or only in part: {one_line(error, 200)}") from error
-    return dict(converted | (alphas or {}))
-
-
-def _folded_alpha(file: LoraFile, converted: dict[str, Tensor]) -> float | None:
-    """It matters only if the request replaces it."""
-    if file.use.alpha is None or any(name.endswith(".alpha") for name in converted):
-        return None
-    alphas = {float(each) for name, each in file.tensors.items() if name.endswith(".alpha")}
-    if len(alphas) > 1:
-        raise file.refusal("has several alphas, which cannot be replaced: give a strength")
-    return next(iter(alphas), None)
 
 
 def _peft_settings(use: LoraUse) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from worldsvc.diffusion.weights.lora.conversion import in_diffusers_names
 from worldsvc.diffusion.weights.lora.deltas import Delta, PlacedLora
-from worldsvc.diffusion.weights.lora.files import file_version, in_diffusers_names, read_lora
+from worldsvc.diffusion.weights.lora.files import file_version, read_lora
 from worldsvc.diffusion.weights.lora.names import ParameterIndex
 from worldsvc.diffusion.weights.offload import offloaded
 from worldsvc.protocol.errors import brief
@@ -84,7 +85,7 @@ class Loras:
         file = read_lora(use)
         placed = PlacedLora(file, self._index)
         if placed.unplaced and self._loader is not None:
-            placed = PlacedLora(in_diffusers_names(file, self._loader), self._index)
+            placed = PlacedLora(in_diffusers_names(file, self._loader, self._index), self._index)
         if not placed.has_a_match:
             raise file.refusal("fits no layer of this model")
         for name in placed.unplaced:

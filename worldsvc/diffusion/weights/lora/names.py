@@ -1,17 +1,18 @@
 """From the name of a tensor in a LoRA's file to the parameter that it changes."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 _WRAPPERS = re.compile(r"^((base_model|model|diffusion_model|pipe|dit|_orig_mod)\.|lora_unet_+|lora_transformer_)+")
+_KOHYA_ENCODERS = {"lora_te1_": "text_encoder.", "lora_te2_": "text_encoder_2.", "lora_te3_": "text_encoder_2."}
 _ADAPTER = r"(\.\w+)?"  # PEFT may keep its adapter's name, such as `default`.
 # By the end of a name: what the tensor is, and which of its layer's parameters it changes.
 _ENDINGS = {
-    rf"\.(lora_A{_ADAPTER}|lora[._]down|lora_linear_layer\.down)\.weight$": ("down", ".weight"),
-    rf"\.(lora_B{_ADAPTER}|lora[._]up|lora_linear_layer\.up)\.weight$": ("up", ".weight"),
+    rf"\.(lora_A{_ADAPTER}|lora[._]down|(lora_linear_layer\.)?down)\.weight$": ("down", ".weight"),
+    rf"\.(lora_B{_ADAPTER}|lora[._]up|(lora_linear_layer\.)?up)\.weight$": ("up", ".weight"),
     rf"\.lora_B{_ADAPTER}\.bias$": ("up bias", ".bias"),
     r"\.alpha$": ("alpha", ".weight"),
     r"(?<=modulation)\.diff$|(?<=scale_shift_table)\.diff$": ("difference", ""),
@@ -29,7 +30,7 @@ class Key(NamedTuple):
 
 
 class ParameterIndex:
-    """It knows each parameter by its own name and by diffusers', with dots or, as kohya writes them, underscores."""
+    """A model's parameters, by their own names and by diffusers', with dots or with kohya's underscores."""
 
     def __init__(self, networks: Mapping[str, nn.Module], rename: Callable[[str], str]) -> None:
         self._by_network = {
@@ -42,7 +43,8 @@ class ParameterIndex:
         }
 
     def read_key(self, name: str) -> Key | None:
-        """None if it is no kind of tensor that a LoRA has. A name with no network in front is the transformer's."""
+        """What a tensor's name says, or None if no LoRA has such a name. With no network, it means the transformer."""
+        name = re.sub(r"^lora_te[123]_", lambda prefix: _KOHYA_ENCODERS[prefix[0]], name)
         network, _, inner = name.removeprefix("base_model.model.").partition(".")
         if network not in self._by_network and network != "transformer":
             network = "transformer"
@@ -52,6 +54,18 @@ class ParameterIndex:
                 layer = _WRAPPERS.sub("", inner[: match.start()])
                 return Key(network, layer, role, layer + parameter)
         return None
+
+    def pairs(self, names: Iterable[str]) -> dict[tuple[str, str], dict[str, str]]:
+        """By network and layer, the name of each part of its pair."""
+        pairs: dict[tuple[str, str], dict[str, str]] = {}
+        for name in names:
+            if (key := self.read_key(name)) and key.role != "difference":
+                pairs.setdefault((key.network, key.layer), {})[key.role] = name
+        return pairs
+
+    def is_for_an_encoder(self, name: str) -> bool:
+        key = self.read_key(name)
+        return key is not None and key.network.startswith("text_encoder") and bool(self.find(key, False))
 
     def find(self, key: Key, is_for_either_expert: bool) -> dict[str, Tensor]:
         """The parameter in each network that the key means."""
@@ -64,4 +78,4 @@ class ParameterIndex:
 
 def _spelling(name: str) -> str:
     """Some encoders have a first level that files leave out, or had one in older releases of transformers."""
-    return _WRAPPERS.sub("", name).removeprefix("text_model.").replace(".", "_")
+    return _WRAPPERS.sub("", name).replace(".", "_").removeprefix("text_model_")
