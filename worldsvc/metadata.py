@@ -37,6 +37,10 @@ class SessionMetadata(BaseModel, frozen=True):
     def key(self) -> str:
         return session_key(self.owner, self.id)
 
+    def log_fields(self, event: str, reason: str) -> dict[str, str]:
+        """The `extra` of a log line that says it was `opened`, `moved` or `ended`."""
+        return {"event": event, "reason": reason, "session": self.id, "owner": self.owner, "model": self.model}
+
 
 def session_key(owner: str, session_id: str) -> str:
     """A session's name in the worker and on disk. An id never becomes a path, and two owners may use the same id."""

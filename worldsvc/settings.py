@@ -102,6 +102,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     lora_dir: _Path | None = None
     lora: Annotated[list[str], BeforeValidator(_words)] = []
     perf_log: _Path | None = None
+    log_format: Literal["text", "json"] = "text"
 
     @property
     def degree(self) -> int:

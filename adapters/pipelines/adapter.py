@@ -5,13 +5,13 @@ import logging
 import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from torch import nn
 
-from worldsvc.adapters.pipelines.components import load_network
+from worldsvc.adapters.pipelines.components import load_network, weights_file
 from worldsvc.adapters.pipelines.families import FAMILIES, distilled_defaults
 from worldsvc.adapters.pipelines.model import PipelineModel
 from worldsvc.adapters.wan.checkpoint import why_stock_pipeline
@@ -25,6 +25,7 @@ from worldsvc.sdk import (
     Repository,
     StartupError,
     VideoOffer,
+    Weights,
     Workspace,
     place_network,
     weight_bytes,
@@ -147,15 +148,27 @@ class PipelineAdapter(Adapter):
         }
 
     def _load_pipeline(self, kind: Any, dtype: torch.dtype) -> Any:
-        folder = Path(self._repository.source)
-        if not folder.is_dir():
-            is_offline = self._repository.is_offline
-            folder = Path(kind.download(self._repository.source, use_safetensors=True, local_files_only=is_offline))
+        folder = self._download()
         networks = {
             name: load_network(network_class, folder / name, dtype, is_from_transformers)
             for name, (network_class, is_from_transformers) in self._network_classes().items()
         }
         return kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, **networks)
+
+    def _download(self) -> Path:
+        """Only what the pipeline loads. A repository often has the same weights in other forms too."""
+        repository = self._repository
+        folder = repository.file("model_index.json").parent
+        if repository.is_offline:
+            return folder
+        networks = self._network_classes()
+        for name in map(PurePosixPath, repository.listing()):
+            part = name.parts[0]
+            if part in self._parts and (part not in networks or name.name.endswith("config.json")):
+                repository.file(str(name))
+        for part, (_, is_from_transformers) in networks.items():
+            Weights.open(repository, f"{part}/{weights_file(is_from_transformers)}")
+        return folder
 
     def _wan_offer(self, sampling: dict[str, Any]) -> VideoOffer:
         vae = self._repository.document("vae/config.json")

@@ -28,11 +28,13 @@ _HARMLESS_IN_AN_ENCODER = (
 )
 
 
+def weights_file(is_from_transformers: bool) -> str:
+    return "model.safetensors" if is_from_transformers else "diffusion_pytorch_model.safetensors"
+
+
 def load_network(kind: Any, folder: Path, dtype: torch.dtype, is_from_transformers: bool) -> nn.Module:
     files = Repository(folder)
-    weights = Weights.open(
-        files, "model.safetensors" if is_from_transformers else "diffusion_pytorch_model.safetensors"
-    )
+    weights = Weights.open(files, weights_file(is_from_transformers))
     has_own_quantiser = files.settings("config.json").get("quantization_config") is not None
     scaled = [] if has_own_quantiser else [name for name, stored in weights.items() if stored.is_scaled]
     options = {"dtype": dtype, "output_loading_info": True}

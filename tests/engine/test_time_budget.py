@@ -12,6 +12,9 @@ class Replica:
     number = 0
     info = SimpleNamespace(step_costs={"model": {"play": StepCost(0.3, 10, steps_to_steady=4)}})
 
+    def __init__(self):
+        self.slot = object()
+
 
 class Session:
     """By the warm-up, it takes 30% of its worker at 10 frames a second."""
@@ -147,3 +150,12 @@ def test_a_promised_stream_makes_up_for_any_wait_for_the_device(clock):
         assert pace.begins_at < clock.now
         pace.note_chunk(10, 0, is_promised=True)
     assert pace.begins_at > clock.now
+
+
+def test_the_workers_of_one_slot_share_its_time(clock):
+    budget = time_budget.TimeBudget()
+    first, second = Replica(), Replica()
+    second.slot = first.slot
+    sessions = streams(budget, clock, first, 2) + streams(budget, clock, second, 2)
+    assert [budget.is_promised(each) for each in sessions] == [True, True, True, False]
+    assert budget.shares(second) == pytest.approx((0.27, 0.54))

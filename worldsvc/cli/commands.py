@@ -1,5 +1,6 @@
 """The `worldsvc` command. Each command imports what it needs itself, so that `--help` appears at once."""
 
+import logging
 import signal
 import sys
 from pathlib import Path
@@ -7,7 +8,24 @@ from typing import Annotated
 
 import typer
 
-from worldsvc.logs import configure_logging
+from worldsvc.cli import admin
+from worldsvc.cli.flags import (
+    AdapterOptions,
+    AdminKey,
+    Config,
+    Device,
+    Dtype,
+    Fp8,
+    Lora,
+    LoraDir,
+    Model,
+    OffloadMode,
+    OffloadTo,
+    PerfLog,
+    Prefetch,
+    Reduction,
+)
+from worldsvc.logs import configure_logging, log_as_json
 from worldsvc.protocol.errors import StartupError
 
 app = typer.Typer(
@@ -17,35 +35,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Device = Annotated[
-    str | None, typer.Option(help="auto, cpu, cuda, cuda:N, or for a server a list: cuda:0,cuda:1.  [default: auto]")
-]
-Dtype = Annotated[
-    str | None, typer.Option(help="auto (float32 on a CPU, else bfloat16), float32, bfloat16 or float16.")
-]
-AdapterOptions = Annotated[
-    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of the model's adapter; may be repeated.")
-]
-Model = Annotated[str, typer.Argument(help="A folder or a hub id.")]
-OffloadMode = Annotated[
-    str | None,
-    typer.Option(
-        help="Keep weights off the device: text-encoder, components, layers or none.  [default: auto, which is "
-        "text-encoder where a GPU has no room for a session otherwise]"
-    ),
-]
-OffloadTo = Annotated[str | None, typer.Option(help="Where they wait: host or disk.  [default: host]")]
-Prefetch = Annotated[int | None, typer.Option(help="How many layers are fetched ahead.  [default: 1]")]
-Fp8 = Annotated[bool | None, typer.Option("--fp8", help="Lossy: run the transformer's products in FP8.")]
-LoraDir = Annotated[Path | None, typer.Option(help="The folder that LoRAs' paths are relative to.")]
-Lora = Annotated[list[str] | None, typer.Option(metavar="PATH[:STRENGTH[:TARGET]]", help="May be repeated.")]
-Reduction = Annotated[
-    bool | None, typer.Option(help="Turn frames into uint8 before they leave the device.  [default: on]")
-]
-PerfLog = Annotated[Path | None, typer.Option(help="Append performance records to this file, as JSON lines.")]
-AdminKey = Annotated[str | None, typer.Option(help="The key for /stats, /metrics and administration.")]
-Config = Annotated[Path | None, typer.Option(help="A TOML file with a key for each flag.")]
 
 
 @app.command()
@@ -122,6 +111,9 @@ def serve(
     lora: Lora = None,
     device_reduction: Reduction = None,
     perf_log: PerfLog = None,
+    log_format: Annotated[
+        str | None, typer.Option(help="text, or json for one object a line.  [default: text]")
+    ] = None,
     config: Config = None,
 ) -> None:
     """Run the server. Each flag can also be set as a WORLDSVC_* variable."""
@@ -131,7 +123,15 @@ def serve(
     from worldsvc.settings import read_settings
 
     settings = read_settings({name: value for name, value in context.params.items() if name != "config"}, config)
-    asyncio.run(run.serve(settings))
+    if settings.log_format == "text":
+        asyncio.run(run.serve(settings))
+        return
+    log_as_json()
+    try:
+        asyncio.run(run.serve(settings))
+    except StartupError as error:
+        logging.getLogger(__name__).critical("%s", error)
+        raise typer.Exit(1) from error
 
 
 @app.command()
@@ -235,27 +235,7 @@ def plan(
     print_plan(read_settings(flags), memory, prompt, as_json, tflops)
 
 
-@app.command()
-def stats(
-    url: Annotated[str | None, typer.Option(help="The server's address, if not that of --host and --port.")] = None,
-    host: Annotated[str | None, typer.Option(help="[default: 127.0.0.1]")] = None,
-    port: Annotated[int | None, typer.Option(help="[default: 8000]")] = None,
-    admin_key: AdminKey = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print /stats as it is.")] = False,
-    config: Config = None,
-) -> None:
-    """Show who holds a running server's memory."""
-    from worldsvc.cli.stats import print_stats
-    from worldsvc.settings import read_settings
-
-    settings = read_settings({"host": host, "port": port, "admin_key": admin_key}, config)
-    print_stats(
-        url or f"{'https' if settings.tls_cert else 'http'}://{settings.host}:{settings.port}",
-        settings.admin_key,
-        watch,
-        as_json,
-    )
+app.add_typer(admin.app)
 
 
 @app.command()

@@ -15,7 +15,8 @@ from worldsvc.engine.jobs.rendering import Rendering
 from worldsvc.engine.loras import ServerLoras
 from worldsvc.engine.performance import PerformanceLog
 from worldsvc.engine.workers.launching import LocalLauncher
-from worldsvc.engine.workers.process import WorkerProcess
+from worldsvc.engine.workers.process import Order, WorkerProcess
+from worldsvc.hub.pins import Pins
 from worldsvc.media import audio
 from worldsvc.media.encoding import load_codecs
 from worldsvc.media.writers import WRITERS
@@ -72,7 +73,9 @@ async def _render(
 ) -> list[Path]:
     log = PerformanceLog(settings.perf_log)
     links = await LocalLauncher(settings).launch(0)
-    worker = await WorkerProcess.start(links, settings, folder, serves=False)
+    order = Order(settings, folder, Pins(folder / "pins"), serves=False)
+    async with WorkerProcess.starting(links, order.pins) as worker:
+        await worker.load(order)
     try:
         request = _request(worker.info.models[0], fields, images, form)
         request = await _with_loras(request, worker, settings)
@@ -111,7 +114,7 @@ def _request(model: Description, fields: dict[str, Any], images: list[bytes], fo
 
 
 async def _with_loras(request: JobRequest, worker: WorkerProcess, settings: Settings) -> JobRequest:
-    async def the_worker() -> WorkerProcess:
+    async def the_worker(model: str | None) -> WorkerProcess:
         return worker
 
     loras = ServerLoras(settings, the_worker)

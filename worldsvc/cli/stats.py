@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-import urllib.request
 from typing import Any
 
 from rich import box
@@ -12,14 +11,14 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from worldsvc.protocol.addresses import opener_for
-from worldsvc.protocol.errors import StartupError, one_line
+from worldsvc.cli.remote import Remote
 from worldsvc.protocol.sizes import format_bytes
 
 
-def print_stats(url: str, key: str | None, watch: bool, as_json: bool) -> None:
+def print_stats(server: Remote, watch: bool, as_json: bool) -> None:
     def current() -> Group | Text:
-        return Text(json.dumps(_fetch(url, key), indent=1)) if as_json else _tables(_fetch(url, key))
+        stats = server.ask("GET", "/stats")
+        return Text(json.dumps(stats, indent=1)) if as_json else _tables(stats)
 
     if not watch:
         Console(soft_wrap=as_json).print(current())
@@ -28,18 +27,6 @@ def print_stats(url: str, key: str | None, watch: bool, as_json: bool) -> None:
         while True:
             time.sleep(1)
             live.update(current(), refresh=True)
-
-
-def _fetch(url: str, key: str | None) -> Any:
-    address = url.replace("ws", "http", 1) if url.startswith("ws") else url if "://" in url else f"http://{url}"
-    try:
-        request = urllib.request.Request(
-            f"{address.rstrip('/')}/stats", headers={"Authorization": f"Bearer {key}"} if key else {}
-        )
-        with opener_for(address).open(request, timeout=10) as response:
-            return json.load(response)
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read /stats from {url}: {one_line(error)}") from error
 
 
 def _tables(stats: dict[str, Any]) -> Group:

@@ -16,7 +16,8 @@ class SessionHandle:
         self.mode: str = status["mode"]
         self._position = connection.positions.setdefault(self.id, Position())
         self._position.update(status)
-        self._described_model = next(each for each in connection.hello["models"] if each["name"] == self.model)
+        greeted_with = (each for each in connection.hello["models"] if each["name"] == self.model)
+        self._described_model = status.get("description") or next(greeted_with)
         self._described_mode: dict[str, Any] = self._described_model["modes"][self.mode]
 
     async def _request(self, kind: str, timeout: float | None, **fields: Any) -> Message:

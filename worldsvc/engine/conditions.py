@@ -14,7 +14,10 @@ class Signal:
         self._next.set()
         self._next = asyncio.Event()
 
+    async def next(self) -> None:
+        await self._next.wait()
+
     async def until(self, condition: Callable[[], T | None]) -> T:
         while not (value := condition()):
-            await self._next.wait()
+            await self.next()
         return value

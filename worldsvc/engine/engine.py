@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from worldsvc.engine.dispatch import Dispatcher
+from worldsvc.engine.keys import Keyring
 from worldsvc.engine.loras import ServerLoras
 from worldsvc.engine.metrics import Metrics
 from worldsvc.engine.performance import PerformanceLog
@@ -49,6 +50,7 @@ class Engine:
         self.folder = folder
         self.started_at = time.time()
         self.registry = Registry(settings)
+        self.keys = Keyring(settings, folder / "keys.json")
         self.metrics = Metrics()
         self.performance_log = PerformanceLog(settings.perf_log)
         self.time_budget = TimeBudget()
@@ -69,14 +71,27 @@ class Engine:
             for each in tasks:
                 each.cancel()
             await asyncio.wait(tasks)
+            self.release_pins(
+                {model.name: each.location_of(model.name) for each in self.pool.replicas for model in each.models}
+            )
+
+    def release_pins(self, locations: dict[str, str]) -> None:
+        """These models, by name, are no longer served. Those that no stored session needs may follow the hub again."""
+        if not self.pool.is_started:  # The stored sessions are not known.
+            return
+        needed = {metadata.model for metadata in self.registry.stored()}
+        for name in locations.keys() - needed:
+            self.pool.pins.remove(locations[name])
 
     async def models(self) -> list[Description]:
         """Waits until they have been loaded once, and the stored sessions are known."""
-        return await self.pool.until(lambda: self.pool.models)
+        await self.pool.until(lambda: self.pool.is_started)
+        return self.pool.models
 
     async def described_models(self) -> list[Description]:
         """Waits only until their configurations have been read, which is long before they are loaded."""
-        return await self.pool.until(lambda: self.pool.models or self.pool.described_models)
+        await self.pool.until(lambda: self.pool.is_started or self.pool.described_models)
+        return self.pool.models if self.pool.is_started else self.pool.described_models
 
     async def model(self, name: str | None, suits: Callable[[Description], object] = bool) -> Description:
         """If none is named, the first that suits, or else the first."""
@@ -84,7 +99,7 @@ class Engine:
         for model in sorted(models, key=lambda each: not suits(each)):
             if name in (None, model.name):
                 return model
-        names = ", ".join(model.name for model in models)
+        names = ", ".join(model.name for model in models) or "none"
         raise ServiceError(Code.UNKNOWN_MODEL, f"there is no model {brief(name)}; the models are {names}", "model")
 
     async def call(self, session: Session, request: SessionRequest[Reply], hear: OnInterim | None = None) -> Reply:
@@ -105,7 +120,7 @@ class Engine:
     async def open(self, metadata: SessionMetadata, model: Description, inputs: dict[str, Any]) -> Session:
         """The session is listed at once, and its steps wait until it is open."""
         session = Session(metadata, model)
-        async with self._creating(session):
+        async with self._creating(session, "a request"):
             await self.call(session, OpenSession(metadata, session.next_metadata(), inputs))
         return session
 
@@ -125,18 +140,17 @@ class Engine:
             await self.call(session, ExportSession(session.metadata, str(file)))
 
     async def import_session(self, owner: str, session_id: str, file: Path) -> Session:
-        any_model = await self.model(None)
-        # A placeholder holds the id while the worker reads what the session really is.
-        placeholder = SessionMetadata(id=session_id, owner=owner, model=any_model.name, mode="", created_at=time.time())
-        session = Session(placeholder, any_model)
-        if session.key in self.registry.sessions or session.key in self.registry.tombstones:
-            raise ServiceError(Code.SESSION_EXISTS, f"there is a session {brief(session_id)} already", "id")
-        async with self._creating(session):
-            imported = await self.call(session, ImportSession(placeholder, str(file)))
-            session.metadata = imported.metadata
-            session.frames = imported.metadata.frames
-            session.model = await self.model(imported.metadata.model)
-        return session
+        """Only a worker can tell which model the file needs, so one of each kind is asked."""
+        await self.models()
+        names = {replica.models[0].name for replica in self.pool.replicas if replica.models}
+        *others, last = [model for model in self.pool.models if model.name in names] or [await self.model(None)]
+        for model in others:
+            try:
+                return await self._import_beside(model, owner, session_id, file)
+            except ServiceError as error:
+                if error.code != Code.MODEL_MISMATCH:
+                    raise
+        return await self._import_beside(last, owner, session_id, file)
 
     async def close(self, session: Session, why: str | ServiceError = "was closed") -> None:
         """A step in progress stops at the end of its slice. If `why` is an error, it leaves a tombstone."""
@@ -149,7 +163,8 @@ class Engine:
         self.time_budget.release(session)
         self.pool.announce()  # One of its requests may be waiting for a worker.
         if self.registry.remove(session, failure):
-            log.log(logging.WARNING if failure else logging.INFO, "%s", reason.message)
+            fields = session.metadata.log_fields("ended", why if isinstance(why, str) else why.code)
+            log.log(logging.WARNING if failure else logging.INFO, "%s", reason.message, extra=fields)
             if session.moving_to and session.moving_to.worker:
                 session.moving_to.worker.tell(CloseSession(session.key))
             await self._discard(session.key, session.replica)
@@ -159,6 +174,7 @@ class Engine:
         tombstone = self.registry.tombstones.pop(key, None)
         if tombstone is None:
             return False
+        _log_removal(tombstone, "was closed")
         await self._discard(key, tombstone.stored_in)
         return True
 
@@ -179,10 +195,11 @@ class Engine:
         while stale := self.registry.tombstone_with_expired_file():
             key, tombstone = stale
             self.registry.tombstones[key] = Tombstone(tombstone.error, tombstone.metadata)
+            _log_removal(tombstone, "expired")
             await self._discard(key, tombstone.stored_in)
 
     @contextlib.asynccontextmanager
-    async def _creating(self, session: Session) -> AsyncIterator[None]:
+    async def _creating(self, session: Session, origin: str) -> AsyncIterator[None]:
         self.registry.add(session)
         try:
             async with session.turn:
@@ -190,13 +207,27 @@ class Engine:
         except BaseException:
             await self.close(session, "could not be opened")
             raise
-        log.info("session %r opened on %s", session.id, session.model.name)
+        fields = session.metadata.log_fields("opened", origin)
+        log.info("session %r opened on %s, by %s", session.id, session.model.name, origin, extra=fields)
+
+    async def _import_beside(self, any_model: Description, owner: str, session_id: str, file: Path) -> Session:
+        # A placeholder holds the id while the worker reads what the session really is.
+        placeholder = SessionMetadata(id=session_id, owner=owner, model=any_model.name, mode="", created_at=time.time())
+        session = Session(placeholder, any_model)
+        if session.key in self.registry.sessions or session.key in self.registry.tombstones:
+            raise ServiceError(Code.SESSION_EXISTS, f"there is a session {brief(session_id)} already", "id")
+        async with self._creating(session, "an import"):
+            imported = await self.call(session, ImportSession(placeholder, str(file)))
+            session.metadata = imported.metadata
+            session.frames = imported.metadata.frames
+            session.model = await self.model(imported.metadata.model)
+        return session
 
     async def _copy(self, parent: Session, session_id: str, transient: bool) -> Session:
         identity = {"id": session_id, "created_at": time.time(), "transient": transient}
         no_requests = {"token": None, "repeatable": False, "recent_requests": ()}
         child = Session(parent.metadata.model_copy(update=identity | no_requests), parent.model, parent.frames)
-        async with self._creating(child):
+        async with self._creating(child, f"a fork of {parent.id!r}"):
             try:
                 await self.call(parent, ForkSession(parent.metadata, child.metadata))
             finally:
@@ -214,6 +245,12 @@ class Engine:
         await self.models()
         self.receipts.keep_only({*self.registry.sessions, *self.registry.tombstones})
         await self.loras.start()
+
+
+def _log_removal(tombstone: Tombstone, what_happened: str) -> None:
+    if tombstone.stored_in and (metadata := tombstone.metadata):
+        fields = metadata.log_fields("ended", what_happened)
+        log.info("session %r %s while it could not go on", metadata.id, what_happened, extra=fields)
 
 
 def _ends_session(session: Session, request: SessionRequest[Any], error: ServiceError) -> ServiceError | None:

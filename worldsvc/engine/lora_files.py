@@ -42,7 +42,8 @@ def _in_folder(path: str, folder: Path) -> Path | None:
 
 
 def _download(hub_id: str, name: str | None) -> Path:
-    from worldsvc.repository import Repository  # The hub's library is slow to import.
+    from worldsvc.hub.commits import keep_for_offline_use  # The hub's library is slow to import.
+    from worldsvc.repository import Repository
 
     repository = Repository(hub_id, hub_only=True)
     if name is None:
@@ -53,4 +54,6 @@ def _download(hub_id: str, name: str | None) -> Path:
         name = names[0]
     if PurePosixPath(name).name == PEFT_WEIGHTS:
         repository.find(str(PurePosixPath(name).with_name(PEFT_CONFIG)))  # It holds the alpha.
-    return repository.file(name)
+    file = repository.file(name)
+    keep_for_offline_use()
+    return file

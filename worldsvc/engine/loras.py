@@ -27,7 +27,7 @@ class _ModelLoras:
 
 
 class ServerLoras:
-    def __init__(self, settings: Settings, worker: Callable[[], Awaitable[WorkerProcess]]) -> None:
+    def __init__(self, settings: Settings, worker: Callable[[str | None], Awaitable[WorkerProcess]]) -> None:
         self._settings = settings
         self._worker = worker
         self._by_model: dict[str, _ModelLoras] = defaultdict(_ModelLoras)
@@ -36,7 +36,7 @@ class ServerLoras:
     async def start(self) -> None:
         """Set the LoRAs that `--lora` names."""
         if choices := [read_flag(text) for text in self._settings.lora]:
-            models = (await self._worker()).info.models
+            models = (await self._worker(None)).info.models
             try:
                 await self.set(next((each for each in models if each.lora_targets), models[0]), choices, is_admin=True)
             except ServiceError as error:
@@ -66,6 +66,9 @@ class ServerLoras:
                 loras.active[network] = [
                     use.model_copy(update={"file": loras.known[use.name][1]}) for use in loras.active[network]
                 ]
+
+    def forget(self, model: str) -> None:
+        self._by_model.pop(model, None)
 
     def merge(self, model: Description, target: str, strength: float | None) -> None:
         loras = self._by_model[model.name]
@@ -115,7 +118,7 @@ class ServerLoras:
                 raise bad_input("lora", f"none is called {brief(name)}; give its path")
             uses.append(LoraUse(name=name, file=file, strength=choice.scale, target=choice.target, alpha=choice.alpha))
         if uses:
-            worker = await self._worker()
+            worker = await self._worker(model.name)
             await worker.call(CheckLoras(model.name, uses))
         return uses
 

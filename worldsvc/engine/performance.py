@@ -8,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from worldsvc.ipc.messages import Measurements
+from worldsvc.logs import request_id
 from worldsvc.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 
 def performance_record(
-    request_id: str, tag: str, measurements: Measurements, total_ms: float, frames: int, transport_dtype: str | None
+    name: str, tag: str, measurements: Measurements, total_ms: float, frames: int, transport_dtype: str | None
 ) -> dict[str, Any]:
-    """`transport_dtype` is that in which the frames left the worker."""
+    """`name` stands in for a request that has no id. `transport_dtype` is that in which the frames left the worker."""
     return {
-        "request_id": request_id,
+        "request_id": request_id.get() or name,
         "tag": tag,
         "timestamp": datetime.now(UTC).isoformat(),
         "total_duration_ms": total_ms,
         "stages": [
-            {"name": name, "execution_time_ms": milliseconds, "is_denoising": name == "denoise"}
-            for name, milliseconds in measurements.stages.items()
+            {"name": stage, "execution_time_ms": milliseconds, "is_denoising": stage == "denoise"}
+            for stage, milliseconds in measurements.stages.items()
         ],
         "steps": measurements.steps,
         "skipped_steps": measurements.skipped,

@@ -1,5 +1,6 @@
 """Which worker has each session, and moving sessions when a worker dies or is drained."""
 
+import asyncio
 import contextlib
 import logging
 from pathlib import Path
@@ -16,6 +17,7 @@ from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 from worldsvc.settings import Settings
 from worldsvc.storage.journal import journal_path
 from worldsvc.storage.state_folder import delete
+from worldsvc.storage.worker_folders import clear_folder
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +25,21 @@ log = logging.getLogger(__name__)
 class Placement:
     def __init__(self, settings: Settings, folder: Path, registry: Registry, time_budget: TimeBudget) -> None:
         self._settings = settings
+        self._folder = folder
         self._registry = registry
         self._time_budget = time_budget
         self.pool = Pool(settings, folder, self._on_worker_change)
 
     async def worker_for(self, session: Session) -> WorkerProcess:
         """The session's worker. If it has none that is up, it is given one. The caller holds the session's turn."""
+        pool = self.pool
+        model = session.model.name
         while not (worker := session.worker):
-            await self.pool.until(lambda: session.worker or session.ended or self.pool.available())
+            await pool.until(lambda: session.worker or session.ended or pool.available(model) or not pool.has(model))
             session.check_alive()
             if not session.worker:
-                await self._move(session, self._best_for(session))
+                pool.check_loaded(model)
+                await self.move(session, self._best_for(session), "its worker stopped")
         return worker
 
     async def find_time_for(self, session: Session, fps: float) -> None:
@@ -44,11 +50,35 @@ class Placement:
             if not session.ended and (target := self._with_time_for(session, fps)):
                 # If the move fails, it streams where it is, on the time that is left.
                 with contextlib.suppress(ServiceError), self._time_budget.set_aside(session, target, fps):
-                    await self._move(session, target)
+                    await self.move(session, target, "that one has time for its stream")
+
+    async def move(self, session: Session, target: Replica, reason: str) -> None:
+        """It has moved once its journal is in the target's folder."""
+        source = session.replica
+        assert target.worker is not None, "the caller has waited for one"
+        adopter = target.worker
+        if source is not None and source.worker is not None:
+            await source.worker.call(ReleaseSession(session.metadata))
+            session.check_alive()
+        if source is None or not self._has_journal(source, session):  # It has yet to be opened.
+            session.replica = target
+            return
+        session.moving_to = target
+        try:
+            await adopter.call(AdoptSession(session.metadata, str(self._store_of(source))))
+        finally:
+            session.moving_to = None
+            # The journal has moved even if the target died before it could answer.
+            if not session.ended and self._has_journal(target, session):
+                session.replica = target
+                fields = session.metadata.log_fields("moved", reason)
+                log.info("session %r moved to worker %d, because %s", session.id, target.number, reason, extra=fields)
+                if source.worker is not None and source is not target:
+                    source.worker.tell(CloseSession(session.key))
 
     async def drain(self, replica: Replica) -> int:
         """Move its sessions to other workers, each between two of its steps. Returns how many moved."""
-        if not set(self.pool.available()) - {replica}:
+        if not all(set(self.pool.available(model.name)) - {replica} for model in replica.models):
             raise bad_input("worker", "no other worker could take its sessions")
         replica.draining = True
         moved = 0
@@ -76,24 +106,42 @@ class Placement:
                 return
         if not self.pool.stopping:  # The replacement clears away its tensors.
             delete(journal_path(self._store_of(replica), key))
+            await self.clear_if_unused(replica)
+
+    async def retire(self, replica: Replica) -> None:
+        """End its worker for good. The files of sessions that wait in its folder stay."""
+        if replica in self.pool.replicas:
+            self.pool.replicas.remove(replica)
+        await self.pool.stop(replica)
+        await self.clear_if_unused(replica)
+
+    async def clear_if_unused(self, replica: Replica) -> None:
+        """A retired replica has no worker to clear away the tensors of sessions that have left."""
+        is_used = replica in self.pool.replicas or any(
+            each.stored_in is replica for each in self._registry.tombstones.values()
+        )
+        if not is_used:
+            await asyncio.to_thread(clear_folder, self._folder, replica.number)
 
     async def _move_off(self, replica: Replica, session: Session) -> None:
+        model = session.model.name
         while session.replica is replica and not session.ended:
-            await self.pool.until(self.pool.available)
+            await self.pool.until(lambda: self.pool.available(model) or not self.pool.has(model))
+            self.pool.check_loaded(model)
             if not replica.draining:
                 return
             try:
-                await self._move(session, self._best_for(session))
+                await self.move(session, self._best_for(session), "its worker is drained")
             except ServiceError as error:
                 if not isinstance(error, WorkerGoneError) and not session.ended:
                     raise
 
     def _best_for(self, session: Session) -> Replica:
         """Of those with memory for it, the one with the most time to spare. Then memory decides, and then sessions."""
-        available = self.pool.available()
+        available = self.pool.available(session.model.name)
         if len(available) == 1:
             return available[0]
-        free = self._free_bytes()
+        free = self._free_bytes(session.model.name)
 
         def merit(replica: Replica) -> tuple[bool, float, int, int]:
             fits = free[replica] >= replica.info.session_bytes[session.model.name]
@@ -105,39 +153,17 @@ class Placement:
     def _with_time_for(self, session: Session, fps: float) -> Replica | None:
         """None if it need not move, or no other worker would do."""
         budget = self._time_budget
-        available = self.pool.available()
+        available = self.pool.available(session.model.name)
         with_time = [each for each in available if budget.stream_load(session, each, fps) <= budget.spare(each)]
         if not with_time or session.replica in with_time:
             return None
-        free = self._free_bytes()
+        free = self._free_bytes(session.model.name)
         with_room = [each for each in with_time if free[each] >= each.info.session_bytes[session.model.name]]
         return max(with_room, key=budget.spare, default=None)
 
-    def _free_bytes(self) -> dict[Replica, int]:
-        return self.pool.free_bytes((each.replica, each.metadata.model) for each in self._registry.sessions.values())
-
-    async def _move(self, session: Session, target: Replica) -> None:
-        """It has moved once its journal is in the target's folder."""
-        source = session.replica
-        assert target.worker is not None, "the caller has waited for one"
-        adopter = target.worker
-        if source is not None and source.worker is not None:
-            await source.worker.call(ReleaseSession(session.metadata))
-            session.check_alive()
-        if source is None or not self._has_journal(source, session):  # It has yet to be opened.
-            session.replica = target
-            return
-        session.moving_to = target
-        try:
-            await adopter.call(AdoptSession(session.metadata, str(self._store_of(source))))
-        finally:
-            session.moving_to = None
-            # The journal has moved even if the target died before it could answer.
-            if not session.ended and self._has_journal(target, session):
-                session.replica = target
-                log.info("session %r moved to worker %d", session.id, target.number)
-                if source.worker is not None and source is not target:
-                    source.worker.tell(CloseSession(session.key))
+    def _free_bytes(self, model: str) -> dict[Replica, int]:
+        placed = [(each.replica, each.metadata.model) for each in self._registry.sessions.values()]
+        return self.pool.free_bytes(model, placed)
 
     def _has_journal(self, replica: Replica, session: Session) -> bool:
         return journal_path(self._store_of(replica), session.key).exists()
@@ -160,6 +186,7 @@ class Placement:
             lost = ServiceError(Code.SESSION_LOST, f"session {brief(session.id)} was lost: its worker process stopped")
             session.end(lost)
             self._registry.remove(session, lost)
+            log.warning("%s", lost.message, extra=session.metadata.log_fields("ended", lost.code))
 
     def _register_stored(self, replica: Replica, worker: WorkerProcess) -> None:
         """The sessions of the server's last run. If two folders have the same one, the later copy counts."""
@@ -173,7 +200,8 @@ class Placement:
                 rival.worker.tell(CloseSession(rival.key))
             self._registry.sessions[metadata.key] = Session(metadata, models[metadata.model], metadata.frames, replica)
         for file in worker.info.unusable:
-            self._registry.tombstones[file.key] = Tombstone(file.failure.as_error(), file.metadata, stored_in=replica)
+            error = file.failure.as_error()
+            self._registry.tombstones[file.key] = Tombstone(error, file.metadata, replica, file.fingerprint)
 
     def _close_outdated(self, replica: Replica, worker: WorkerProcess) -> None:
         """While a replacement was starting, sessions that it found in its folder may have moved or ended."""

@@ -20,6 +20,8 @@ class Tombstone:
     error: ServiceError
     metadata: SessionMetadata | None
     stored_in: Replica | None = None  # If its file is still there.
+    fingerprint: str | None = None  # It goes on if a model with this fingerprint is loaded.
+    waits: bool = False  # An admin has unloaded its model, so it does not expire.
     since: float = field(default_factory=time.monotonic)
 
 
@@ -52,6 +54,14 @@ class Registry:
 
     def on(self, replica: Replica) -> list[Session]:
         return [session for session in self.sessions.values() if session.replica is replica]
+
+    def of_model(self, model: str) -> list[Session]:
+        return [session for session in self.sessions.values() if session.model.name == model]
+
+    def stored(self) -> list[SessionMetadata]:
+        """Of every session that has a file, whether or not it can go on now."""
+        unusable = [each.metadata for each in self.tombstones.values() if each.stored_in and each.metadata]
+        return [session.metadata for session in self.sessions.values()] + unusable
 
     def check_room(self, owner: str, count: int = 1) -> None:
         """Raises unless so many more sessions may be opened."""
@@ -93,6 +103,7 @@ class Registry:
     def tombstone_with_expired_file(self) -> tuple[str, Tombstone] | None:
         limit = time.monotonic() - self._settings.session_ttl
         for key, tombstone in self.tombstones.items():
-            if tombstone.stored_in and tombstone.since < limit and tombstone.error.code not in _FILE_IS_SOUND:
+            is_kept = tombstone.waits or tombstone.error.code in _FILE_IS_SOUND
+            if tombstone.stored_in and tombstone.since < limit and not is_kept:
                 return key, tombstone
         return None

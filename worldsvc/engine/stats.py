@@ -50,9 +50,12 @@ class StatsCollector:
 
     async def collect(self) -> dict[str, Any]:
         pool = self._engine.pool
-        replicas = [each for each in pool.replicas if each.starts or not pool.models]
+        replicas = [each for each in pool.replicas if each.starts or not pool.is_started]
         reports = await asyncio.gather(*map(self._report, replicas))
-        return _join(self._engine, self._jobs, replicas, reports)
+        self._last = {replica: report for replica, report in self._last.items() if replica in pool.replicas}
+        stats = _join(self._engine, self._jobs, replicas, reports)
+        self._engine.metrics.count_workers_events(stats["workers"])
+        return stats
 
     async def _report(self, replica: Replica) -> _Report:
         if (worker := replica.worker) is not None:
@@ -114,12 +117,13 @@ def _join(engine: Engine, jobs: JobQueue, replicas: list[Replica], reports: list
 def _with_time(worker: dict[str, Any], replica: Replica, engine: Engine) -> dict[str, Any]:
     """A worker's description, with what it has promised and what its steps cost. Its ranks all work at once."""
     budget = engine.time_budget
-    shares = {"committed_time": round(budget.committed(replica), 4), "wanted_time": round(budget.wanted(replica), 4)}
+    committed, wanted = budget.shares(replica)
+    shares = {"committed_time": round(committed, 4), "wanted_time": round(wanted, 4)}
     computing = {rank["device"] for rank in worker["ranks"]}
     devices = {name: figures | shares if name in computing else figures for name, figures in worker["devices"].items()}
     step_ms = {
         model.name: {mode: 1000 * budget.costs.of_mode(replica, model.name, mode) for mode in model.modes}
-        for model in (replica.info.models if replica.starts else ())
+        for model in (replica.models if replica.starts else ())
     }
     return worker | shares | {"devices": devices, "step_ms": step_ms}
 
@@ -155,6 +159,7 @@ def _describe_replica(replica: Replica, is_stale: bool) -> dict[str, Any]:
     return {
         "id": replica.number,
         "restarts": replica.starts - (replica.current is not None),
+        "models": [model.name for model in replica.models],
         "draining": replica.draining,
         "alive": not is_stale,
         "stale": is_stale,

@@ -127,8 +127,14 @@ class TimeBudget:
         """The load of all its streams and robots, promised or not."""
         return sum(claim.load for claim in self._claims_on(replica).values())
 
+    def shares(self, replica: Replica) -> tuple[float, float]:
+        """What it has promised and what is wanted of it, without the other workers of its slot."""
+        own = {session: claim for session, claim in self._claims_on(replica).items() if session.replica is replica}
+        committed = sum(claim.load for session, claim in own.items() if _is_promised(session, claim))
+        return committed, sum(claim.load for claim in own.values())
+
     def spare(self, replica: Replica | None) -> float:
-        incoming = sum(load for target, load in self._incoming.values() if target is replica)
+        incoming = sum(load for target, load in self._incoming.values() if _share_time(target, replica))
         return max(MOST_PROMISED - self.committed(replica) - incoming, 0)
 
     def chunk_seconds(self, session: Session, fps: float) -> float:
@@ -191,7 +197,12 @@ class TimeBudget:
     def _claims_on(self, replica: Replica | None) -> dict[Session, _Claim]:
         for session in [session for session, claim in self._claims.items() if claim.has_lapsed]:
             self.release(session)
-        return {session: claim for session, claim in self._claims.items() if session.replica is replica}
+        return {session: claim for session, claim in self._claims.items() if _share_time(session.replica, replica)}
+
+
+def _share_time(one: Replica | None, other: Replica | None) -> bool:
+    """The workers of a slot take turns at one device."""
+    return one is not None and other is not None and one.slot == other.slot
 
 
 def _is_promised(session: Session, claim: _Claim) -> bool:

@@ -65,6 +65,7 @@ class UnusableFile(Message):
     key: str
     failure: Failure
     metadata: SessionMetadata | None
+    fingerprint: str | None  # Of the model that it needs, if that is all it lacks.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,12 @@ class WorkerInfo(Message):
     sessions: list[SessionMetadata] = field(default_factory=list)  # Those that it found in its folder.
     unusable: list[UnusableFile] = field(default_factory=list)
     step_costs: dict[str, dict[str, StepCost]] = field(default_factory=dict)  # By model and mode.
+    fingerprints: dict[str, str] = field(default_factory=dict)  # By model.
+    options: dict[str, list[str]] = field(default_factory=dict)  # The names that each model knows.
+    budgets: dict[str, int] = field(default_factory=dict)  # By device, and for the disk.
+    is_budget_given: bool = False  # For its device, by `--memory-budget`.
+    unbudgeted_bytes: int = 0  # By how much that is below the default.
+    footprint: int = 0  # By how much its models lower the default.
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,48 @@ class Start(Request[WorkerInfo]):
     workers_on_device: int  # These two are its `Sharing`.
     workers_on_host: int
     serves: bool  # Else it makes one job and ends.
+    pins: str  # The folder.
+    budgets: dict[str, int] | None  # The server sets them once models have come or gone on this device.
+
+
+@dataclass(frozen=True)
+class Footprint(Message):
+    name: str
+    footprint: int  # As in `WorkerInfo`.
+    session_bytes: int
+    offload: str  # With `auto` resolved.
+
+
+@dataclass(frozen=True)
+class Measure(Request[Footprint]):
+    """It may come before `Start`: plan one model, for a device that has `room` bytes to spare."""
+
+    settings: dict[str, Any]
+    device: str
+    pins: str
+    room: int
+
+
+@dataclass(frozen=True)
+class SetBudgets(Request[WorkerInfo]):
+    """Answered once the sessions that no longer fit have moved out."""
+
+    budgets: dict[str, int]
+
+
+@dataclass(frozen=True)
+class UnloadModel(Request[WorkerInfo]):
+    """It has no work in progress. Its sessions' files stay."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class WithId(Message):
+    """A request that stems from a client's which has an id, for the worker's log."""
+
+    request_id: str
+    request: Message
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class Code(str, Enum):
     SESSION_LOST = "session_lost"
     TOO_MANY_SESSIONS = "too_many_sessions"
     OUT_OF_MEMORY = "out_of_memory"
+    IN_USE = "in_use"
+    UNKNOWN_KEY = "unknown_key"
     CANCELLED = "cancelled"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal"

@@ -14,6 +14,7 @@ from worldsvc.protocol.parsing import first_problem
 VERSION = 1
 MAX_TEXT_CHARACTERS = 16_384
 MAX_ID_CHARACTERS = 256
+MAX_REQUEST_ID_CHARACTERS = 128
 MAX_CANDIDATES = 4096  # These three are of one rollout.
 MAX_ROLLOUT_STEPS = 256
 MAX_STEPS_IN_ALL = 32_768
@@ -26,6 +27,7 @@ _Ticks = Annotated[int, Field(ge=0, le=MAX_HORIZON)]
 
 class Request(BaseModel, strict=True, extra="forbid"):
     request: Number | None = None  # Echoed in the reply.
+    request_id: Annotated[str, Field(min_length=1, max_length=MAX_REQUEST_ID_CHARACTERS)] | None = None  # For the logs.
     token: Annotated[str, Field(max_length=64)] | None = None  # Tells a request that is sent again from a new one.
 
 

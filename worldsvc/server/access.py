@@ -1,9 +1,9 @@
 """Access control: API keys, tokens, and which web pages may use the server."""
 
+import asyncio
 import base64
 import contextlib
-import hashlib
-import hmac
+import time
 from urllib.parse import urlsplit
 
 from starlette.middleware import Middleware
@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from worldsvc.engine.keys import Keyring
 from worldsvc.protocol.addresses import is_loopback
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, StartupError
@@ -22,6 +23,7 @@ from worldsvc.settings import Settings
 SUBPROTOCOL = "worldsvc"
 
 _OPEN_PATHS = ("/", "/healthz", "/readyz", "/openapi.json")
+_READ_ONLY_PATHS = ("/stats", "/metrics")
 _TOKEN_PATHS = ("/v1/session", "/v1/models")
 
 
@@ -35,12 +37,33 @@ def require_admin(connection: HTTPConnection) -> None:
         raise ServiceError(Code.FORBIDDEN, "this needs the admin key")
 
 
+def require_reader(connection: HTTPConnection) -> None:
+    key = connection.state.key
+    if key is None or key.role != "read-only":
+        require_admin(connection)
+
+
+async def until_revoked(connection: HTTPConnection, keys: Keyring) -> None:
+    """Returns when the key that it came with, or that made its token, no longer works."""
+    state = connection.state
+    while True:
+        own = [key for key in keys.valid() if key.owner == state.owner]
+        if state.key is not None:
+            own = [key for key in own if key.digest == state.key.digest]
+        if keys.are_required and not own:
+            return
+        ends = [key.expires_at - time.time() for key in own if key.expires_at is not None]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(ends, default=None)):
+                await keys.changed.next()
+
+
 def visible_models(connection: HTTPConnection, models: list[Description]) -> list[Description]:
     grant = connection.state.grant
     return [model for model in models if grant is None or model.name == grant.model]
 
 
-def access_middleware(settings: Settings, signer: tokens.TokenSigner) -> list[Middleware]:
+def access_middleware(settings: Settings, keys: Keyring, signer: tokens.TokenSigner) -> list[Middleware]:
     """CORS comes first, because a preflight carries no key, and a page must be able to read a refusal too."""
     cors = Middleware(
         CORSMiddleware,
@@ -50,20 +73,18 @@ def access_middleware(settings: Settings, signer: tokens.TokenSigner) -> list[Mi
         expose_headers=["*"],
         allow_private_network=True,
     )
-    access = Middleware(Access, settings, signer)
+    access = Middleware(Access, settings, keys, signer)
     return [cors, access] if settings.allow_origin else [access]
 
 
 class Access:
-    """Middleware that sets `owner`, `is_admin` and a token's `grant` in a request's state, or refuses the request."""
+    """Middleware that sets `key`, `owner`, `is_admin` and a token's `grant` in a request's state, or refuses it."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, signer: tokens.TokenSigner) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, keys: Keyring, signer: tokens.TokenSigner) -> None:
         self._app = app
-        self._signer = signer
         self._settings = settings
-        self._api_digests = [_digest(key.encode()) for key in settings.api_key]
-        self._admin_digest = None if settings.admin_key is None else _digest(settings.admin_key.encode())
-        self._all_digests = {digest for digest in (*self._api_digests, self._admin_digest) if digest}
+        self._keys = keys
+        self._signer = signer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
@@ -79,31 +100,25 @@ class Access:
 
     def _admit(self, connection: HTTPConnection) -> None:
         state = connection.state
-        key = _presented_key(connection)
-        if key is None or not key.startswith(tokens.PREFIX) or _digest(key) in self._all_digests:
-            state.owner, state.is_admin = self._identify(key)
-            state.grant = None
-            return
-        owners = map(_owner, self._all_digests) if self._api_digests else [""]
-        state.owner, state.grant = self._signer.read(key, owners)
-        state.is_admin = False
-        if connection.scope["path"] not in _TOKEN_PATHS:
-            raise ServiceError(Code.FORBIDDEN, f"a token is only for {' and '.join(_TOKEN_PATHS)}; this needs a key")
-
-    def _identify(self, key: bytes | None) -> tuple[str, bool]:
-        """Returns the key's owner id, and whether it has the admin's rights.
-
-        Every digest is compared, in constant time, so that timing reveals nothing about a key.
-        """
-        digest = _digest(key or b"")
-        is_admin = self._admin_digest is not None and hmac.compare_digest(digest, self._admin_digest)
-        is_user = sum(hmac.compare_digest(digest, known) for known in self._api_digests) > 0
-        if not self._api_digests:
-            return "", is_admin or self._admin_digest is None
-        if key and (is_admin or is_user):
-            return _owner(digest), is_admin
-        problem = "the key is not known here" if key else "send a key, as `Authorization: Bearer KEY`"
-        raise ServiceError(Code.UNAUTHORIZED, problem)
+        secret = _presented_key(connection)
+        key = self._keys.identify(secret) if secret else None
+        state.key = key
+        state.grant = None
+        state.is_admin = key is not None and key.role == "admin"
+        if key is None and secret and secret.startswith(tokens.PREFIX):
+            owners = {each.owner for each in self._keys.valid()} if self._keys.are_required else {""}
+            state.owner, state.grant = self._signer.read(secret, owners)
+            _limit_to(connection, _TOKEN_PATHS, "a token")
+        elif not self._keys.are_required:
+            state.owner = ""
+            state.is_admin |= not any(each.role == "admin" for each in self._keys.valid())
+        elif key is not None:
+            state.owner = key.owner
+        else:
+            problem = "the key is not known here" if secret else "send a key, as `Authorization: Bearer KEY`"
+            raise ServiceError(Code.UNAUTHORIZED, problem)
+        if key is not None and key.role == "read-only":
+            _limit_to(connection, _READ_ONLY_PATHS, "a read-only key")
 
     def _check_origin(self, connection: HTTPConnection) -> None:
         origin = connection.headers.get("origin")
@@ -113,10 +128,17 @@ class Access:
             raise ServiceError(Code.FORBIDDEN, "a page from another origin may not use this server; see --allow-origin")
         # DNS rebinding: a page can make its own name resolve to this machine, and then passes the check above.
         is_browser = origin is not None or connection.headers.get("user-agent", "").startswith("Mozilla/")
-        is_exposed = self._api_digests or not is_loopback(self._settings.host)
+        is_exposed = self._keys.are_required or not is_loopback(self._settings.host)
         allowed_hosts = (urlsplit(each).netloc for each in allowed)
         if is_browser and not is_exposed and not _is_local(host) and host not in allowed_hosts:
             raise ServiceError(Code.FORBIDDEN, "a browser must reach this server as localhost; see --allow-origin")
+
+
+def _limit_to(connection: HTTPConnection, paths: tuple[str, ...], holder: str) -> None:
+    if connection.scope["path"] not in paths:
+        raise ServiceError(
+            Code.FORBIDDEN, f"{holder} is only for {' and '.join(paths)}; this needs a key that may do more"
+        )
 
 
 def _allowed_origins(settings: Settings) -> list[str]:
@@ -139,11 +161,3 @@ def _presented_key(connection: HTTPConnection) -> bytes | None:
             with contextlib.suppress(ValueError):
                 return base64.urlsafe_b64decode(offered.removeprefix("key.") + "==")
     return None
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(b"worldsvc key:" + key).digest()
-
-
-def _owner(digest: bytes) -> str:
-    return digest.hex()[:16]

@@ -12,7 +12,7 @@ from worldsvc.engine.stats import StatsCollector
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.metadata import session_key
 from worldsvc.protocol.errors import bad_input
-from worldsvc.server.access import require_admin
+from worldsvc.server.access import require_admin, require_reader
 
 
 async def healthz(request: Request) -> Response:
@@ -85,13 +85,14 @@ def _replica(request: Request) -> Replica:
     require_admin(request)
     replicas: list[Replica] = request.app.state.engine.pool.replicas
     number = int(request.path_params["id"])
-    if number >= len(replicas) or not replicas[number].starts:
-        raise bad_input("worker", f"there is no worker {number}")
-    return replicas[number]
+    for replica in replicas:
+        if replica.number == number and replica.starts:
+            return replica
+    raise bad_input("worker", f"there is no worker {number}")
 
 
 async def _stats(request: Request) -> dict[str, Any]:
-    require_admin(request)
+    require_reader(request)
     collector: StatsCollector = request.app.state.stats
     return await collector.collect()
 

@@ -5,6 +5,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, Response
 
 from worldsvc.protocol.errors import Code, ServiceError
+from worldsvc.server.request_ids import note_refusal
 
 _STATUS: dict[str, int] = {
     Code.BAD_MESSAGE: 400,
@@ -15,7 +16,9 @@ _STATUS: dict[str, int] = {
     Code.UNKNOWN_MODEL: 404,
     Code.UNKNOWN_SESSION: 404,
     Code.UNKNOWN_JOB: 404,
+    Code.UNKNOWN_KEY: 404,
     Code.NOT_READY: 404,
+    Code.IN_USE: 409,
     Code.SESSION_EXISTS: 409,
     Code.MODEL_MISMATCH: 409,
     Code.SESSION_EXPIRED: 410,
@@ -40,9 +43,9 @@ def error_response(connection: HTTPConnection, error: Exception) -> Response:
     else:
         assert isinstance(error, ServiceError)
         status = _STATUS.get(error.code, 500)
-    connection.app.state.engine.metrics.refusals.labels(error.code).inc()
     kind = "invalid_request_error" if status < 500 else "server_error"
     body = {"message": error.message, "type": kind, "param": error.field, "code": error.code}
+    body |= note_refusal(connection.app.state.engine, error)
     # Without `x-should-retry`, OpenAI's SDK sends a failed request twice more, and the job would run each time.
     headers = {"Retry-After": str(_RETRY_AFTER_S)} if status in (429, 503) else {"x-should-retry": "false"}
     detail = {"detail": error.message} if "_lora" in connection.url.path else {}  # Where SGLang's clients look.

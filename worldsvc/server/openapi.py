@@ -11,7 +11,7 @@ from worldsvc.protocol.audio import AudioParameters
 from worldsvc.protocol.images import ImageParameters
 from worldsvc.protocol.loras import LoraChoice
 from worldsvc.protocol.videos import VideoParameters
-from worldsvc.server.rest import audio, images, loras, tokens, videos
+from worldsvc.server.rest import audio, images, keys, loras, models, tokens, videos
 
 _QUERIES: dict[Callable[..., Any], type[BaseModel]] = {
     videos.list_videos: videos.ListQuery,
@@ -27,6 +27,9 @@ _BODIES: dict[Callable[..., Any], tuple[type[BaseModel], str | None]] = {
     images.edit_images: (ImageParameters, "image"),
     audio.generate_audio: (AudioParameters, None),
     tokens.create_token: (tokens.TokenParameters, None),
+    keys.create_key: (keys.NewKey, None),
+    keys.rotate_key: (keys.Rotation, None),
+    models.load_model: (models.LoadParameters, None),
     loras.set_lora: (loras.SetLora, None),
     loras.merge_lora_weights: (loras.Merge, None),
     loras.unmerge_lora_weights: (loras.Unmerge, None),

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import resource
 import signal
 import socket
@@ -13,7 +12,7 @@ import uvicorn
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp
 
-from worldsvc import allocator
+from worldsvc import allocator, privacy
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
 from worldsvc.engine.stats import StatsCollector
@@ -52,7 +51,7 @@ class _Server(uvicorn.Server):
 async def serve(settings: Settings) -> None:
     """Returns after SIGINT or SIGTERM. The port opens first, so `/healthz` answers while the models load."""
     check_exposure(settings)
-    os.umask(0o077)  # Other users of the machine must not read sessions or results.
+    privacy.keep_files_private()
     _raise_open_file_limit()
     allocator.keep_freed_memory(blocks_up_to=16 << 20, total=32 << 20)
     allocator.use_one_heap()

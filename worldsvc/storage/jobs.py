@@ -31,6 +31,7 @@ class Job(BaseModel):
     expires_at: float | None = None
     starts: int = 0
     transient: bool = False  # Its client waits on the request, so it does not outlive the server.
+    request_id: str | None = None  # The client's.
     error: dict[str, str] | None = None
     performance: dict[str, Any] | None = None
 

@@ -32,6 +32,17 @@ def gather_strays(root: Path, replicas: int) -> None:
             shutil.rmtree(folder)
 
 
+def has_sessions(root: Path) -> bool:
+    return any(root.glob("sessions/*.journal")) or any(root.glob("workers/*/sessions/*.journal"))
+
+
+def clear_folder(root: Path, replica: int) -> None:
+    """Of a worker that has gone for good, and whose sessions have too. The first one's holds the server's files too."""
+    folders = [folder_of(root, replica)] if replica else [root / name for name in ("sessions", "tensors", "spilled")]
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def link(source: Path, target: Path) -> None:
     """A tensor's name stands for its content, so one that is there already will do."""
     with contextlib.suppress(FileExistsError):

@@ -6,7 +6,7 @@ import re
 import psutil
 import torch
 
-from worldsvc import allocator
+from worldsvc import allocator, cgroups
 from worldsvc.protocol.errors import StartupError
 from worldsvc.protocol.sizes import format_bytes
 from worldsvc.worker.memory import limits
@@ -63,6 +63,8 @@ def prepare(device: torch.device, dtype: torch.dtype) -> None:
     """Set up this thread and this process to run models on `device`."""
     torch.set_grad_enabled(False)
     torch.set_flush_denormal(True)
+    if "OMP_NUM_THREADS" not in os.environ:  # torch counts the machine's cores, whatever a container may use.
+        use_threads(min(torch.get_num_threads(), cgroups.usable_cores()))
     if device.type == "cpu":
         allocator.keep_freed_memory()
     else:
@@ -79,7 +81,7 @@ def use_threads(count: int) -> None:
 def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total
+    return limits.total_memory()
 
 
 def room(device: torch.device, workers: int = 1) -> int:
@@ -106,6 +108,13 @@ def release_memory(device: torch.device) -> None:
     """Give freed host memory back to the kernel, and begin a new peak. For when there is no work."""
     allocator.release_freed_memory()
     forget_peak(device)
+
+
+def release_device_memory(device: torch.device) -> None:
+    """Give back what torch keeps for later, so that another process can have it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    allocator.release_freed_memory()
 
 
 def forget_peak(device: torch.device) -> None:

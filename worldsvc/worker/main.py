@@ -15,25 +15,29 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from worldsvc import allocator
+from worldsvc import allocator, privacy
 from worldsvc.diffusion.transformer.workspace import Workspace
 from worldsvc.diffusion.weights.loading import tensors_of
+from worldsvc.hub import commits
+from worldsvc.hub.pins import Pins
 from worldsvc.ipc.channel import Channel
 from worldsvc.ipc.messages import (
     Described,
     Done,
     Failure,
     GetStats,
+    Measure,
     Message,
     Ping,
     Pong,
     Start,
     SyncJournals,
+    WithId,
     WorkerInfo,
     WorkerStats,
 )
 from worldsvc.ipc.sharing import Sharing
-from worldsvc.logs import configure_logging
+from worldsvc.logs import configure_logging, log_as_json, working_on
 from worldsvc.media.out_of_memory import is_out_of_memory
 from worldsvc.protocol.errors import Code, StartupError, as_service_error
 from worldsvc.settings import Settings
@@ -41,6 +45,7 @@ from worldsvc.state import device_bytes
 from worldsvc.storage.sessions import SessionStore
 from worldsvc.worker import devices
 from worldsvc.worker.models.discovery import find_adapters
+from worldsvc.worker.models.footprint import measure
 from worldsvc.worker.models.loading import load_models
 from worldsvc.worker.worker import Worker
 
@@ -72,15 +77,13 @@ class WorkerMain:
         allocator.use_one_heap()  # Other threads load sessions, and their own heaps would not shrink again.
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._answer_stats, daemon=True).start()
-        first = self._requests.get()
-        assert first is not None
-        call, start = first
-        assert isinstance(start, Start)
+        call, start = self._wait_for_start()
         try:
             split = self._load(call, start)
         except StartupError as error:
             self._channel.send(call, Failure(Code.UNAVAILABLE, str(error)))
             threading.Event().wait()  # To end now would make the other ranks fail first, and for no stated reason.
+        commits.keep_for_offline_use()
         gc.collect()
         gc.freeze()  # Loading leaves a million objects that stay. Each collection that walked them would delay a step.
         if self._worker is not None:
@@ -92,6 +95,22 @@ class WorkerMain:
             devices.release_memory(self._device)
             self._channel.send(call, WorkerInfo(str(self._device)))
             split.follow()
+
+    def _wait_for_start(self) -> tuple[int, Start]:
+        while True:
+            arrival = self._requests.get()
+            assert arrival is not None
+            call, request = arrival
+            assert isinstance(request, Measure | Start)
+            commits.use_pins(Pins(Path(request.pins)))
+            if request.settings["log_format"] == "json":
+                log_as_json()
+            if isinstance(request, Start):
+                return call, request
+            try:
+                self._channel.send(call, measure(request))
+            except StartupError as error:
+                self._channel.send(call, Failure(Code.UNAVAILABLE, str(error)))
 
     def _serve(self, worker: Worker) -> None:
         """New requests come first. Between them it runs slices."""
@@ -108,7 +127,7 @@ class WorkerMain:
                 worker.tidy_up()
                 arrival = self._requests.get()
             if arrival is not None:
-                worker.accept(*arrival)
+                _accept(worker, *arrival)
             del arrival  # It may hold frames.
 
     def _listen(self) -> None:
@@ -175,7 +194,9 @@ class WorkerMain:
             if split is None or start.rank == 0:
                 send = self._channel.send
                 sharing = Sharing(start.workers_on_device, start.workers_on_host)
-                self._worker = Worker(adapters, device, dtype, settings, folder, send, sharing, split, start.serves)
+                self._worker = Worker(
+                    adapters, device, dtype, settings, folder, send, sharing, split, start.serves, start.budgets
+                )
                 return split
             for _ in load_models(adapters, device, dtype, self._workspace, settings, split=split.add, is_follower=True):
                 pass  # A follower keeps only the transformers, which `split` holds.
@@ -186,6 +207,14 @@ class WorkerMain:
         weights = [list(tensors_of(part.network)) for part in split.parts]
         self._weight_bytes = sum(device_bytes(weights).values())
         return split
+
+
+def _accept(worker: Worker, call: int, request: Message) -> None:
+    if isinstance(request, WithId):
+        with working_on(request.request_id):
+            worker.accept(call, request.request)
+    else:
+        worker.accept(call, request)
 
 
 def _sync_journals(store: SessionStore) -> None:
@@ -206,7 +235,7 @@ def _join_group(settings: Settings, start: Start, device: torch.device) -> "Spli
 
 if __name__ == "__main__":
     configure_logging()
-    os.umask(0o077)
+    privacy.keep_files_private()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
     WorkerMain(Channel(*sockets)).run()

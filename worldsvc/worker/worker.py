@@ -1,5 +1,6 @@
 """The work of one device: it turns requests into tasks, and their results and failures into replies."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from worldsvc.ipc import jobs, sessions
-from worldsvc.ipc.messages import Done, Failure, Message, UnusableFile, WorkerInfo, WorkerStats
+from worldsvc.ipc.messages import Done, Failure, Message, SetBudgets, UnloadModel, UnusableFile, WorkerInfo, WorkerStats
 from worldsvc.ipc.sharing import ALONE, Sharing
 from worldsvc.protocol.errors import Code
 from worldsvc.sdk.adapter import Adapter
@@ -23,6 +24,7 @@ from worldsvc.timing import Timing
 from worldsvc.worker import devices
 from worldsvc.worker.jobs.handlers import JobHandlers, RunningJob
 from worldsvc.worker.memory.lending import Lender
+from worldsvc.worker.models.footprint import footprint
 from worldsvc.worker.models.startup import start_models
 from worldsvc.worker.replies import Replier, Subject
 from worldsvc.worker.retries import OutOfMemoryRetries
@@ -63,6 +65,7 @@ class Worker:
         sharing: Sharing = ALONE,
         split: "SplitNetworks | None" = None,
         serves: bool = True,
+        budgets: dict[str, int] | None = None,
     ) -> None:
         self.device = device
         self._send = send
@@ -74,9 +77,12 @@ class Worker:
         self._max_batch = 1 if split else settings.max_batch  # Parts of blocks cannot be joined.
         self._threads = torch.get_num_threads()
         self._ready = start_models(
-            adapters, device, dtype, settings, folder, sharing, None if split is None else split.add, serves
+            adapters, device, dtype, settings, folder, sharing, None if split is None else split.add, serves, budgets
         )
         self.models = self._ready.models
+        self._options = {
+            name: list(each.Options.model_fields) for name, each in zip(self.models, adapters, strict=True)
+        }
         # A group gains nothing from a loan to its leader alone, and cannot try a failed pass again.
         self._lender = Lender(self._ready.workspace, 0 if split else self._ready.lendable_bytes)
         divide = None if split is None else split.divide
@@ -118,8 +124,16 @@ class Worker:
             models=[loaded.description for loaded in self.models.values()],
             session_bytes=session_bytes,
             sessions=[session.metadata for session in manager.records(WorkerSession)],
-            unusable=[UnusableFile(each.key, Failure.of(each.error), each.metadata) for each in unusable],
+            unusable=[
+                UnusableFile(each.key, Failure.of(each.error), each.metadata, each.fingerprint) for each in unusable
+            ],
             step_costs={name: needs.costs for name, needs in self._ready.needs.items()},
+            fingerprints={name: loaded.fingerprint for name, loaded in self.models.items()},
+            options=self._options,
+            budgets=self._ready.budgets,
+            is_budget_given=self._ready.is_budget_given,
+            unbudgeted_bytes=self._ready.unbudgeted_bytes,
+            footprint=footprint(self._ready.resident_bytes, self.device),
         )
 
     def stats(self, deadline: float = 0) -> WorkerStats:
@@ -198,8 +212,31 @@ class Worker:
                 checking = in_one_slice(partial(self._jobs.check_loras, request))
                 work = self._replier.answer(call, checking, Subject("checking a LoRA"))
                 self.scheduler.add(JOBS, self._task(request.model, "loras", work, Timing(), Turn.TAKE))
+            case SetBudgets():
+                work = self._replier.answer(call, self._set_budgets(request.budgets), Subject("a change of budgets"))
+                self._add_without_turn(work)
+            case UnloadModel():
+                self._unload(request.name)
+                self._send(call, self.info())
             case _:
                 raise TypeError(f"a worker has no handler for {type(request).__name__}")
+
+    def _set_budgets(self, budgets: dict[str, int]) -> Slices[WorkerInfo]:
+        self._ready.budgets = budgets
+        self._ready.unbudgeted_bytes = 0  # Another worker may have them now.
+        if self.device.type == "cuda" and self._split is None:
+            self._lender.resize(budgets[str(self.device)])
+        yield from self.sessions.set_budgets(budgets)
+        devices.release_device_memory(self.device)
+        return self.info()
+
+    def _unload(self, name: str) -> None:
+        self.sessions.set_aside(self.models[name])
+        self._ready.remove(name)
+        gc.unfreeze()  # Its modules refer to each other, and were frozen with all else that loading left.
+        gc.collect()
+        gc.freeze()
+        devices.release_device_memory(self.device)
 
     def _queue_step(self, call: int, request: sessions.RunStep) -> None:
         pending = PendingStep(request, partial(self._replier.tell, call), self._reduces_on_device, self._overlap)

@@ -35,7 +35,7 @@ export class Session {
     this.#connection = connection;
     this.#handle = handle;
     this.id = status.session;
-    this.model = connection.hello.models.find(({ name }: Model) => name === status.model);
+    this.model = status.description ?? connection.hello.models.find(({ name }: Model) => name === status.model);
     this.mode = this.model.modes[status.mode];
   }
 

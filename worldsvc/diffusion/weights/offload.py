@@ -123,6 +123,13 @@ class Offload:
             ) from error
         parameter.__dict__["offloaded"] = OffloadedWeight(read, self, value.shape)
 
+    def forget(self, network: nn.Module) -> None:
+        """So that its weights can be freed. What they take of the file stays."""
+        self.release()
+        gone = set(network.parameters())
+        self._components = [each for each in self._components if gone.isdisjoint(each[0].parameters)]
+        self._sizes = {parameter: size for parameter, size in self._sizes.items() if parameter not in gone}
+
     def release(self, kept: list[_Group] | None = None) -> None:
         """Free the device's copies of all groups but `kept`."""
         if self._stream is not None:  # Kernels may still be reading these weights.

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 import secrets
 import time
 from collections.abc import Awaitable, Sequence
@@ -19,6 +18,7 @@ from worldsvc.engine.jobs.intake import count_pixels, decode_images
 from worldsvc.engine.jobs.rendering import Rendering
 from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
 from worldsvc.engine.workers.replica import Replica
+from worldsvc.logs import request_id, working_on
 from worldsvc.protocol.errors import Code, ServiceError, brief
 from worldsvc.protocol.jobs import JobRequest
 from worldsvc.storage.jobs import Job, JobStore
@@ -57,6 +57,9 @@ class JobQueue:
     def unfinished(self) -> list[Job]:
         return [job for job in self.jobs.values() if not job.finished]
 
+    def count_unfinished(self, model: str) -> int:
+        return sum(job.request.model == model for job in [*self.unfinished(), *self._arriving.values()])
+
     def find(self, owner: str, job_id: str, kind: str = "video") -> Job:
         job = self.jobs.get(job_id)
         if job is None or job.owner != owner or job.request.kind != kind:
@@ -69,7 +72,7 @@ class JobQueue:
         if len(jobs) >= max_jobs:
             raise ServiceError(Code.QUEUE_FULL, f"{max_jobs} jobs are waiting already; try again later")
         share = max(max_jobs // 2, 1)
-        has_several_keys = len(set(self._settings.api_key)) > 1
+        has_several_keys = sum(key.role == "user" for key in self._engine.keys.current()) > 1
         if has_several_keys and sum(job.owner == owner for job in jobs) >= share:
             problem = f"this key has its share of the queue, {share} of {max_jobs} jobs"
             raise ServiceError(Code.QUEUE_FULL, f"{problem}; try again when one of them has finished")
@@ -79,6 +82,7 @@ class JobQueue:
         self.check_room(owner)
         job_id = f"{request.kind}_{time.time_ns():016x}{secrets.token_hex(8)}"  # Ids sort by time.
         job = Job(id=job_id, owner=owner, request=request, created_at=time.time(), transient=transient)
+        job.request_id = request_id.get()
         self._arriving[job.id] = job
         try:
             await self._files.create(job, images)
@@ -87,7 +91,7 @@ class JobQueue:
         finally:
             del self._arriving[job.id]
         self.jobs[job.id] = job
-        self._changed.announce()
+        self._engine.pool.announce()
         return job
 
     async def keep(self, job: Job) -> None:
@@ -118,30 +122,35 @@ class JobQueue:
         pool = self._engine.pool
         try:
             while True:
-                await self._changed.until(self._waiting)
-                idle = await pool.until(self._replicas_free_for_a_job)
-                replica = min(idle, key=lambda each: each.worker.busy if each.worker else math.inf)
-                job = self._next_job()  # It may have been deleted meanwhile.
-                if job is not None and replica.worker is not None:
-                    self._last_turn[job.owner] = next(self._turns)
-                    task = asyncio.create_task(self._carry_out(job, replica.worker))
-                    task.add_done_callback(partial(self._on_run_ended, job.id))
-                    self._running[job.id] = _Run(task, replica)
+                job, replica, worker = await pool.until(self._next_run)
+                self._last_turn[job.owner] = next(self._turns)
+                with working_on(job.request_id):
+                    task = asyncio.create_task(self._carry_out(job, worker))
+                task.add_done_callback(partial(self._on_run_ended, job.id))
+                self._running[job.id] = _Run(task, replica)
         finally:
             for run in self._running.values():
                 run.task.cancel()
             await self._files.wait_until_idle()  # The state folder is about to be given up.
 
-    def _next_job(self) -> Job | None:
-        """The oldest job of the key whose last turn is longest ago."""
-        return min(self._waiting(), key=lambda job: self._last_turn.get(job.owner, -1), default=None)
+    def _next_run(self) -> tuple[Job, Replica, WorkerProcess] | None:
+        """The oldest job of the key whose last turn is longest ago, among those that a free worker can run."""
+        for job in sorted(self._waiting(), key=lambda job: self._last_turn.get(job.owner, -1)):
+            workers = {each: each.worker for each in self._replicas_free_for(job) if each.worker}
+            if workers:
+                replica = min(workers, key=lambda each: workers[each].busy)
+                return job, replica, workers[replica]
+        return None
 
     def _waiting(self) -> list[Job]:
         return [job for job in self.unfinished() if job.id not in self._running]
 
-    def _replicas_free_for_a_job(self) -> list[Replica]:
+    def _replicas_free_for(self, job: Job) -> list[Replica]:
+        """If its model is gone, any will do, because it fails at once."""
+        pool = self._engine.pool
+        model = job.request.model if pool.has(job.request.model) else None
         busy = {run.replica for run in self._running.values()}
-        idle = [replica for replica in self._engine.pool.available() if replica not in busy]
+        idle = [replica for replica in pool.available(model) if replica not in busy]
         return [replica for replica in idle if not self._engine.dispatcher.is_held_for_a_last_try(replica.worker)]
 
     def _on_run_ended(self, job_id: str, task: object) -> None:
@@ -190,6 +199,7 @@ class JobQueue:
             outcome |= {"status": "completed", "progress": 100}
         else:
             outcome |= {"status": "failed", "error": {"code": str(error.code), "message": error.message}}
+            log.warning("job %r failed: %s", job.id, error.message)
         await _record(job, self._files.finish(job.model_copy(update=outcome)))
         for name, value in outcome.items():
             setattr(job, name, value)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from worldsvc import allocator
+from worldsvc import allocator, cgroups, privacy
 from worldsvc.ipc.sharing import ALONE, Sharing
 from worldsvc.protocol.errors import StartupError
 from worldsvc.settings import Settings
@@ -54,7 +54,7 @@ class Launcher(Protocol):
     replicas: int  # How many the server begins with.
     max_replicas: int
 
-    async def launch(self, replica: int) -> list[Link]:
+    async def launch(self, slot: int) -> list[Link]:
         """One for each rank. It may wait for room."""
 
 
@@ -83,10 +83,10 @@ class LocalLauncher:
         self.replicas = len(self._devices) // self._degree
         self.max_replicas = self.replicas
 
-    async def launch(self, replica: int) -> list[Link]:
+    async def launch(self, slot: int) -> list[Link]:
         if sys.stderr.isatty():  # Importing torch takes a while. Elsewhere a mistake should leave just its own line.
-            log.info("starting worker %d", replica)
-        first = replica * self._degree
+            log.info("starting worker %d", slot)
+        first = slot * self._degree
         links: list[Link] = []
         try:
             for device in self._devices[first : first + self._degree]:
@@ -113,6 +113,7 @@ class LocalLauncher:
                 env=environment(device, **self._shared_machine_defaults()),
                 pass_fds=descriptors,
                 start_new_session=True,
+                umask=privacy.umask_for_a_worker(),
             )
             our_ends.pop_all()  # They are closed only if the start fails.
         sharing = Sharing(device=self._devices.count(device), host=self.replicas)
@@ -122,8 +123,8 @@ class LocalLauncher:
         processes = len(self._devices)
         if processes == 1:
             return {}
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return {"OMP_NUM_THREADS": str(max(cores // processes, 1)), "GLOO_SOCKET_IFNAME": "lo"}
+        threads = max(cgroups.usable_cores() // processes, 1)
+        return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def _device_of_each_process(settings: Settings) -> list[str]:

@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import contextvars
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from worldsvc.engine.conditions import Signal
 from worldsvc.engine.workers.launching import Launcher, LocalLauncher
-from worldsvc.engine.workers.process import WorkerGoneError, WorkerProcess
+from worldsvc.engine.workers.process import Order, WorkerGoneError, WorkerProcess
 from worldsvc.engine.workers.replica import Replica
+from worldsvc.hub.pins import Pins
 from worldsvc.ipc.messages import Described, Interim
 from worldsvc.protocol.description import Description
-from worldsvc.protocol.errors import StartupError
+from worldsvc.protocol.errors import Code, ServiceError, StartupError
 from worldsvc.settings import Settings
 from worldsvc.slices import T
-from worldsvc.storage.worker_folders import folder_of, gather_strays
+from worldsvc.storage.worker_folders import folder_of, gather_strays, has_sessions
 
 
 class Pool:
@@ -27,19 +30,28 @@ class Pool:
         self._on_change = on_change
         self._launcher = _choose_launcher(settings)
         self._changed = Signal()
-        self._running: list[asyncio.Task[None]] = []
+        self._numbers = itertools.count()
+        self._running: dict[Replica, asyncio.Task[None]] = {}
+        self._failure: BaseException | None = None  # Of one of the first workers.
+        self.pins = Pins(folder / "pins")
         self.replicas: list[Replica] = []
-        self.models: list[Description] = []  # Empty until the first workers are up, and the stored sessions known.
-        self.described_models: list[Description] = []
+        self.is_started = False  # The first workers have been up, and the stored sessions are known.
+        self.models: list[Description] = []
+        self.described_models: list[Description] = []  # Until it has started.
         self.stopping = False
 
     @property
     def ready(self) -> bool:
-        return bool(self.models) and any(replica.ready for replica in self.replicas)
+        return self.is_started and any(replica.ready for replica in self.replicas)
 
-    def available(self) -> list[Replica]:
-        """Those that take new work."""
-        return [each for each in self.replicas if self.models and each.worker and not each.draining]
+    def has(self, model: str) -> bool:
+        return any(each.name == model for each in self.models)
+
+    def available(self, model: str | None = None) -> list[Replica]:
+        """Those that take new work, for this model or for any."""
+        if not self.is_started or (model is not None and not self.has(model)):
+            return []
+        return [each for each in self._serving(model) if each.worker and not each.draining]
 
     async def until(self, condition: Callable[[], T | None]) -> T:
         """Waits until `condition` gives a value. It is asked again whenever a worker comes or goes."""
@@ -52,24 +64,33 @@ class Pool:
 
         return await self._changed.until(unless_stopping)
 
-    async def worker(self) -> WorkerProcess:
-        """Any. Waits while there is none."""
-        return await self.until(
-            lambda: next((each.worker for each in self.replicas if self.models and each.worker), None)
-        )
+    async def worker(self, model: str | None) -> WorkerProcess:
+        """Any that has the model. Waits while there is none."""
 
-    def free_bytes(self, placed: Iterable[tuple[Replica | None, str]]) -> dict[Replica, int]:
-        """How much of its budget each available replica has left.
+        def first() -> WorkerProcess | None:
+            if model is not None:
+                self.check_loaded(model)
+            return next((each.worker for each in self._serving(model) if each.worker), None)
+
+        await self.until(lambda: self.is_started)
+        return await self.until(first)
+
+    def check_loaded(self, model: str) -> None:
+        if not self.has(model):
+            raise ServiceError(Code.UNKNOWN_MODEL, f"the model {model} has been unloaded", "model")
+
+    def free_bytes(self, model: str, placed: Iterable[tuple[Replica | None, str]]) -> dict[Replica, int]:
+        """How much of its budget each replica that is available for the model has left.
 
         `placed` has each session's replica and model. A session counts at its peak, which a new one has yet to reach.
         """
-        workers = {replica: replica.worker for replica in self.available() if replica.worker}
+        workers = {replica: replica.worker for replica in self.available(model) if replica.worker}
         counts = Counter(placed)
         free = {}
         for replica, worker in workers.items():
             # Workers on one device measure its memory at different moments, so the smallest budget counts for all.
             budget = min(other.info.budget for other in workers.values() if _share_a_device(worker, other))
-            held = sum(counts[replica, model] * nbytes for model, nbytes in worker.info.session_bytes.items())
+            held = sum(counts[replica, name] * nbytes for name, nbytes in worker.info.session_bytes.items())
             free[replica] = budget - held
         return free
 
@@ -79,23 +100,73 @@ class Pool:
     async def run(self) -> None:
         """Runs until it is cancelled. Raises `StartupError` if one of the first workers cannot load."""
         gather_strays(self._folder, self._launcher.replicas)
+        if not has_sessions(self._folder):
+            for location in self.pins.locations():
+                self.pins.remove(location)
         try:
             for _ in range(self._launcher.replicas):
                 self._add(is_required=True)
-            await asyncio.gather(*self._running)
+            raise await self._changed.until(lambda: self._failure)
         finally:
             self.stopping = True
             self.announce()
-            for task in self._running:
+            await asyncio.gather(*map(self.stop, list(self._running)))
+
+    def new_replica(self, slot: int, location: str, options: dict[str, str]) -> Replica:
+        """For one model, beside those that are on the slot. It is not yet among `replicas`."""
+        decode_on = "stream" if self._settings.decode_on == "stream" else None  # A second device is the first worker's.
+        changes = {"models": [location], "option": options, "decode_on": decode_on, "lora": []}
+        return self._new_replica(self._settings.model_copy(update=changes), slot)
+
+    async def start(self, replica: Replica, before_load: Callable[[WorkerProcess], Awaitable[None]]) -> None:
+        """Returns once its first worker is ready, or raises why it is not."""
+        replica.before_first_load = before_load
+        task = self._run(replica, is_required=True)
+        await self.until(lambda: replica.starts or task.done())
+        if task.done():
+            raise (None if task.cancelled() else task.exception()) or WorkerGoneError
+
+    async def stop(self, replica: Replica) -> None:
+        """For good."""
+        if task := self._running.get(replica):
+            if not task.cancelling():
                 task.cancel()
-            await asyncio.wait(self._running)
+            await asyncio.wait([task])
+            self._running.pop(replica, None)
+
+    def offer(self, model: Description) -> None:
+        self.models = [*self.models, model]
+        self.announce()
+
+    def withdraw(self, model: Description) -> None:
+        self.models = [each for each in self.models if each.name != model.name]
+        self.announce()
+
+    def _serving(self, model: str | None) -> list[Replica]:
+        return [each for each in self.replicas if model is None or each.serves(model)]
+
+    def _new_replica(self, settings: Settings, slot: int | None = None) -> Replica:
+        number = next(self._numbers)
+        order = Order(settings, folder_of(self._folder, number), self.pins)
+        return Replica(number, number if slot is None else slot, order, self._on_worker_change)
 
     def _add(self, is_required: bool) -> None:
-        number = len(self.replicas)
-        replica = Replica(number, folder_of(self._folder, number), self._settings, self._on_worker_change)
+        replica = self._new_replica(self._settings)
         replica.on_news = self._on_news
         self.replicas.append(replica)
-        self._running.append(asyncio.create_task(replica.run(self._launcher, is_required)))
+        self._run(replica, is_required).add_done_callback(self._note_failure)
+
+    def _run(self, replica: Replica, is_required: bool) -> asyncio.Task[None]:
+        # It outlives the request that loads it, and must not log under that request's id.
+        task = asyncio.create_task(replica.run(self._launcher, is_required), context=contextvars.Context())
+        task.add_done_callback(lambda _: self.announce())
+        self._running[replica] = task
+        return task
+
+    def _note_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self._failure = self._failure or task.exception()
+            self.announce()
 
     def _on_news(self, news: Interim) -> None:
         if isinstance(news, Described):
@@ -105,8 +176,11 @@ class Pool:
     def _on_worker_change(self, replica: Replica) -> None:
         self._on_change(replica)
         if replica.current is not None and all(each.starts for each in self.replicas):
-            self.models = self.models or replica.current.info.models
-            if len(self.replicas) < self._launcher.max_replicas:  # On a cluster, one always waits for a node to join.
+            if not self.is_started:
+                self.is_started = True
+                self.models = replica.models
+            is_on_a_cluster = self._settings.ray_address is not None
+            if is_on_a_cluster and len(self.replicas) < self._launcher.max_replicas:  # One waits for a node to join.
                 self._add(is_required=False)
         self.announce()
 

@@ -5,13 +5,29 @@ import contextlib
 import itertools
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeAlias, cast
 
 from worldsvc.engine.workers.launching import Link
+from worldsvc.hub.pins import Pins
 from worldsvc.ipc.channel import encode_message, read_message
-from worldsvc.ipc.messages import Failure, Interim, Message, Reply, Request, Start, WorkerInfo
+from worldsvc.ipc.jobs import AdvanceJob, CheckLoras, StartJob
+from worldsvc.ipc.messages import (
+    Failure,
+    Footprint,
+    Interim,
+    Measure,
+    Message,
+    Reply,
+    Request,
+    Start,
+    WithId,
+    WorkerInfo,
+)
+from worldsvc.ipc.sessions import SessionRequest
+from worldsvc.logs import request_id
 from worldsvc.protocol.errors import Code, ServiceError, StartupError
 from worldsvc.settings import Settings
 from worldsvc.storage.state_folder import delete
@@ -28,6 +44,21 @@ class WorkerGoneError(ServiceError):
         super().__init__(Code.UNAVAILABLE, "the model's worker process has stopped")
 
 
+@dataclass(frozen=True)
+class Order:
+    """What a worker is to load, and where it keeps its files."""
+
+    settings: Settings
+    folder: Path
+    pins: Pins
+    serves: bool = True
+    budgets: dict[str, int] | None = None
+
+    @property
+    def public_settings(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json", exclude={"api_key", "admin_key"})
+
+
 class WorkerProcess:
     info: WorkerInfo  # Once it has started.
 
@@ -41,23 +72,22 @@ class WorkerProcess:
         self._listener = asyncio.create_task(self._listen(reader))
 
     @classmethod
-    async def start(
-        cls, links: list[Link], settings: Settings, folder: Path, serves: bool = True, hear: OnInterim | None = None
-    ) -> Self:
-        """Returns the leader, once the models are loaded. If it raises, the processes have been ended."""
+    @contextlib.asynccontextmanager
+    async def starting(cls, links: list[Link], pins: Pins) -> AsyncIterator[Self]:
+        """Gives the leader, which is yet to `load`. If the block raises, the processes are ended."""
         ranks: list[Self] = []
         try:
             for link in links:
                 reader, writer = await asyncio.open_connection(sock=link.connection, limit=_READ_BUFFER_BYTES)
                 ranks.append(cls(link, reader, writer))
             ranks[0].ranks = list(ranks)
-            await ranks[0]._load_all(settings, folder, serves, hear)
+            yield ranks[0]
         except BaseException:
             for link in links[len(ranks) :]:
                 link.abandon()
             await _stop(ranks)
+            _remove_partial_downloads(pins)
             raise
-        return ranks[0]
 
     @property
     def pid(self) -> int:
@@ -77,7 +107,8 @@ class WorkerProcess:
         if not self.alive:
             raise WorkerGoneError
         number = next(self._calls)
-        self._writer.write(encode_message(number, request))
+        has_id = request_id.get() and isinstance(request, SessionRequest | StartJob | AdvanceJob | CheckLoras)
+        self._writer.write(encode_message(number, WithId(str(request_id.get()), request) if has_id else request))
         self._waiting[number] = asyncio.Future()
         self._hearers[number] = hear
         try:
@@ -100,19 +131,24 @@ class WorkerProcess:
     async def stop(self) -> None:
         await _stop(self.ranks)
 
-    async def _load_all(self, settings: Settings, folder: Path, serves: bool, hear: OnInterim | None) -> None:
-        rendezvous = folder / f"rendezvous-{secrets.token_hex(8)}"
+    async def measure(self, order: Order, room: int) -> Footprint:
+        return await self._ask_at_start(Measure(order.public_settings, self.link.device, str(order.pins.folder), room))
+
+    async def load(self, order: Order, hear: OnInterim | None = None) -> None:
+        rendezvous = order.folder / f"rendezvous-{secrets.token_hex(8)}"
         loading = []
         for number, rank in enumerate(self.ranks):
             start = Start(
-                settings=settings.model_dump(mode="json", exclude={"api_key", "admin_key"}),
-                folder=str(folder),
+                settings=order.public_settings,
+                folder=str(order.folder),
                 rank=number,
                 devices=[each.link.device for each in self.ranks],
                 rendezvous=str(rendezvous),
                 workers_on_device=rank.link.sharing.device,
                 workers_on_host=rank.link.sharing.host,
-                serves=serves,
+                serves=order.serves,
+                pins=str(order.pins.folder),
+                budgets=order.budgets,
             )
             loading.append(asyncio.create_task(rank._load(start, hear)))
         try:
@@ -123,8 +159,11 @@ class WorkerProcess:
             delete(rendezvous)
 
     async def _load(self, start: Start, hear: OnInterim | None) -> None:
+        self.info = await self._ask_at_start(start, hear)
+
+    async def _ask_at_start(self, request: Request[Reply], hear: OnInterim | None = None) -> Reply:
         try:
-            self.info = await self.call(start, hear)
+            return await self.call(request, hear)
         except WorkerGoneError as error:
             await self.stop()
             status = await self.link.process.wait()
@@ -164,3 +203,10 @@ async def _stop(ranks: Sequence[WorkerProcess]) -> None:
         await asyncio.wait([rank._listener])
         if rank.link.segments is not None:
             rank.link.segments.close()
+
+
+def _remove_partial_downloads(pins: Pins) -> None:
+    for location in pins.locations():
+        from worldsvc.hub.cache import remove_partial_files  # The hub's library is slow to import.
+
+        remove_partial_files(location.partition("@")[0])

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from worldsvc.engine.workers.launching import Launcher
-from worldsvc.engine.workers.process import OnInterim, WorkerGoneError, WorkerProcess
-from worldsvc.ipc.messages import Ping, SyncJournals, WorkerInfo
-from worldsvc.protocol.errors import StartupError, one_line
-from worldsvc.settings import Settings
+from worldsvc.engine.workers.process import OnInterim, Order, WorkerGoneError, WorkerProcess
+from worldsvc.ipc.messages import Ping, SetBudgets, SyncJournals, UnloadModel, WorkerInfo
+from worldsvc.protocol.description import Description
+from worldsvc.protocol.errors import ServiceError, StartupError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +23,21 @@ _LAST_SYNC_S = 3
 
 
 class Replica:
-    """A place for a worker, with a folder of its own. It starts another whenever its worker ends or hangs."""
+    """A place for a worker, with a folder of its own. It starts another whenever its worker ends or hangs.
+
+    Its `slot` is the launcher's number for its devices. Replicas of different models may share one.
+    """
 
     info: WorkerInfo  # Of its latest worker, once one has started.
 
-    def __init__(self, number: int, folder: Path, settings: Settings, on_change: Callable[["Replica"], None]) -> None:
+    def __init__(self, number: int, slot: int, order: Order, on_change: Callable[["Replica"], None]) -> None:
         self.number = number
-        self.folder = folder
-        self._settings = settings
+        self.slot = slot
+        self.order = order
+        self.folder = order.folder
+        self.models: list[Description] = []  # In the order of `order.settings.models`, once a worker has started.
         self._on_change = on_change
+        self.before_first_load: Callable[[WorkerProcess], Awaitable[None]] | None = None
         self.on_news: OnInterim | None = None  # From a worker that is loading.
         self._pinged_at: float | None = None  # While a ping is unanswered.
         self.current: WorkerProcess | None = None
@@ -47,12 +53,35 @@ class Replica:
         is_late = self._pinged_at is not None and time.monotonic() - self._pinged_at > _NOT_READY_AFTER_S
         return self.worker is not None and not is_late
 
+    def serves(self, model: str) -> bool:
+        return any(each.name == model for each in self.models)
+
+    def location_of(self, model: str) -> str:
+        return self.order.settings.models[[each.name for each in self.models].index(model)]
+
+    def use_offload(self, mode: str) -> None:
+        self._change_settings(offload=mode)
+
+    async def set_budgets(self, budgets: dict[str, int]) -> None:
+        self.order = replace(self.order, budgets=budgets)
+        await self._update_worker()
+
+    async def unload(self, model: str) -> None:
+        """One of several. Its later workers start without it, and without the options that only it knew."""
+        settings = self.order.settings
+        kept = [pair for pair in zip(self.models, settings.models, strict=True) if pair[0].name != model]
+        self.models = [description for description, _ in kept]
+        known = {name for each in self.models for name in self.info.options[each.name]}
+        options = {name: value for name, value in settings.option.items() if name in known}
+        self._change_settings(models=[location for _, location in kept], option=options)
+        await self._update_worker()
+
     async def run(self, launcher: Launcher, is_required: bool) -> None:
         """Runs until it is cancelled. If it is required, it raises `StartupError` if its first worker cannot load."""
         while True:
             try:
                 worker = await self._start(launcher)
-            except StartupError as error:
+            except (StartupError, ServiceError) as error:
                 if is_required and not self.starts:
                     raise
                 log.error("%s; trying again in %d s", error, _RETRY_AFTER_S)
@@ -63,12 +92,35 @@ class Replica:
     async def _start(self, launcher: Launcher) -> WorkerProcess:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            links = await launcher.launch(self.number)
-            return await WorkerProcess.start(links, self._settings, self.folder, hear=self.on_news)
-        except StartupError:
+            links = await launcher.launch(self.slot)
+            async with WorkerProcess.starting(links, self.order.pins) as worker:
+                if self.before_first_load is not None and not self.starts:
+                    await self.before_first_load(worker)
+                await worker.load(self.order, self.on_news)
+                self.models = self.models or worker.info.models
+                await self._catch_up(worker)
+                return worker
+        except (StartupError, ServiceError):
             raise
         except Exception as error:  # Such as too few descriptors or processes. It must not end the other workers.
             raise StartupError(f"worker {self.number} cannot be started: {one_line(error)}") from error
+
+    def _change_settings(self, **changes: object) -> None:
+        self.order = replace(self.order, settings=self.order.settings.model_copy(update=changes))
+
+    async def _update_worker(self) -> None:
+        if (worker := self.worker) is not None:
+            with contextlib.suppress(WorkerGoneError):  # The next one starts as the order says.
+                await self._catch_up(worker)
+            self.info = worker.info
+
+    async def _catch_up(self, worker: WorkerProcess) -> None:
+        """With what has changed since it was told what to load."""
+        for model in worker.info.models:
+            if not self.serves(model.name):
+                worker.info = await worker.call(UnloadModel(model.name))
+        if self.order.budgets is not None:
+            worker.info = await worker.call(SetBudgets(self.order.budgets))
 
     async def _supervise(self, worker: WorkerProcess) -> None:
         self.current = worker
@@ -92,7 +144,7 @@ class Replica:
 
     async def _watch(self, worker: WorkerProcess) -> str:
         """Returns what went wrong. A listening thread answers even in the middle of a slice."""
-        limit = self._settings.hang_timeout
+        limit = self.order.settings.hang_timeout
         try:
             while True:
                 self._pinged_at = time.monotonic()

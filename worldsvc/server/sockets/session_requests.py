@@ -14,7 +14,7 @@ from worldsvc.engine.stepping import Step
 from worldsvc.engine.streaming import Stream, start_stream
 from worldsvc.metadata import SessionMetadata, session_key
 from worldsvc.protocol import messages
-from worldsvc.protocol.description import Field, Mode
+from worldsvc.protocol.description import Description, Field, Mode
 from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 from worldsvc.server.plans import inputs_for_outputs
 from worldsvc.server.sockets.control import read_plan
@@ -30,8 +30,9 @@ from worldsvc.server.validation import refuse_unknown
 class SessionRequests:
     """Sessions outlive the connection. Its streams, subscriptions, rollouts and temporary forks do not."""
 
-    def __init__(self, engine: Engine, socket: Socket, owner: str) -> None:
+    def __init__(self, engine: Engine, socket: Socket, owner: str, greeted_with: list[Description]) -> None:
         self._engine = engine
+        self._greeted_with = greeted_with
         self._socket = socket
         self._owner = owner
         self._scope = Scope() if socket.grant is None else TokenScope(socket.grant, owner, engine.registry)
@@ -121,7 +122,10 @@ class SessionRequests:
         return self._status(session)
 
     def _status(self, session: Session) -> dict[str, Any]:
-        return status(session, self._engine.time_budget.is_promised(session))
+        reply = status(session, self._engine.time_budget.is_promised(session))
+        if session.model not in self._greeted_with:  # It has been loaded since the connection's hello.
+            reply["description"] = session.model.model_dump()
+        return reply
 
     async def _step(self, session: Session, request: messages.Step, arrived_at: float) -> dict[str, Any]:
         control = request.control

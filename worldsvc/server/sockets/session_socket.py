@@ -13,18 +13,20 @@ from starlette.websockets import WebSocket
 from websockets.frames import CloseCode
 
 from worldsvc.engine.engine import Engine
+from worldsvc.logs import request_id
 from worldsvc.protocol import messages
 from worldsvc.protocol.codec import MAX_MESSAGE_BYTES, MessageError, pack
+from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import Code, ServiceError, as_service_error, bad_input, brief
 from worldsvc.server.access import visible_models
+from worldsvc.server.request_ids import note_refusal
 from worldsvc.server.sockets.scope import TokenScope
 from worldsvc.server.sockets.session_requests import SessionRequests
-from worldsvc.server.sockets.socket import Socket
+from worldsvc.server.sockets.socket import GOODBYE_S, Socket
 from worldsvc.server.tokens import token_expired
 
 MAX_REQUESTS_IN_FLIGHT = 32  # Beyond these, the socket is not read.
 
-_GOODBYE_S = 1
 _SERVER = f"worldsvc/{version('worldsvc')}"
 
 
@@ -36,10 +38,11 @@ async def serve_session_socket(websocket: WebSocket) -> None:
         except ServiceError as error:
             await _end(socket, error, CloseCode.PROTOCOL_ERROR)
             return
-        await socket.send(socket.pack(await _hello(engine, websocket)))
+        models = visible_models(websocket, await engine.models())
+        await socket.send(socket.pack(_hello(engine, websocket, models)))
         expiry = asyncio.create_task(_end_with_token(socket))
         try:
-            await _Connection(engine, socket).run()
+            await _Connection(engine, socket, models).run()
         finally:
             expiry.cancel()
 
@@ -55,13 +58,13 @@ def _negotiate(query: Mapping[str, str], socket: Socket) -> None:
     socket.reads_only_string_keys = keys == "string"
 
 
-async def _hello(engine: Engine, websocket: WebSocket) -> dict[str, Any]:
+def _hello(engine: Engine, websocket: WebSocket, models: list[Description]) -> dict[str, Any]:
     caller = websocket.state
     return {
         "type": "hello",
         "protocol": messages.VERSION,
         "server": _SERVER,
-        "models": [model.model_dump() for model in visible_models(websocket, await engine.models())],
+        "models": [model.model_dump() for model in models],
         "limits": {"message_bytes": MAX_MESSAGE_BYTES, "requests_in_flight": MAX_REQUESTS_IN_FLIGHT},
         "owner": caller.owner if caller.grant is None else None,
         "admin": caller.is_admin,
@@ -75,7 +78,7 @@ async def _end_with_token(socket: Socket) -> None:
     if socket.grant is not None:
         await asyncio.sleep(socket.grant.seconds_left)
         try:
-            async with asyncio.timeout(_GOODBYE_S):
+            async with asyncio.timeout(GOODBYE_S):
                 await _end(socket, token_expired(), CloseCode.POLICY_VIOLATION)
         except TimeoutError:  # The client is not reading, and its stream would run on.
             socket.abort()
@@ -89,10 +92,10 @@ async def _end(socket: Socket, error: ServiceError, code: CloseCode) -> None:
 class _Connection:
     """Requests for different sessions run side by side."""
 
-    def __init__(self, engine: Engine, socket: Socket) -> None:
+    def __init__(self, engine: Engine, socket: Socket, greeted_with: list[Description]) -> None:
         self._engine = engine
         self._socket = socket
-        self._requests = SessionRequests(engine, socket, socket.owner)
+        self._requests = SessionRequests(engine, socket, socket.owner, greeted_with)
         self._room = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
         self._order: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._restarts = 0  # Resets, rewinds and starts of streams in progress.
@@ -121,6 +124,9 @@ class _Connection:
 
     async def _answer(self, message: dict[str, Any], arrived_at: float) -> None:
         send = partial(self._send, request=message)
+        given = message.get("request_id")
+        if isinstance(given, str) and 0 < len(given) <= messages.MAX_REQUEST_ID_CHARACTERS:
+            request_id.set(given)  # Each request has a task, and so a context, of its own.
         try:
             request = messages.read_request(message)
             async with self._in_order(request):
@@ -130,9 +136,8 @@ class _Connection:
             await self._refuse(error, message)
 
     async def _refuse(self, error: Exception, message: dict[str, Any]) -> None:
-        refusal = {"type": "error", **as_service_error(error).as_map()}
-        self._engine.metrics.refusals.labels(refusal["code"]).inc()
-        await self._send(refusal, message)
+        refusal = as_service_error(error)
+        await self._send({"type": "error", **refusal.as_map(), **note_refusal(self._engine, refusal)}, message)
 
     @contextlib.asynccontextmanager
     async def _in_order(self, request: messages.AnyRequest) -> AsyncIterator[None]:

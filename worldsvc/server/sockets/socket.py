@@ -10,10 +10,11 @@ from websockets.frames import CloseCode
 
 from worldsvc.engine.workers.process import WorkerGoneError
 from worldsvc.protocol.codec import pack_reply, pack_with_string_keys, unpack_map
-from worldsvc.server.access import SUBPROTOCOL
+from worldsvc.server.access import SUBPROTOCOL, until_revoked
 from worldsvc.server.sockets.pings import EXTENSION, PingingWebSocket
 from worldsvc.server.tokens import Grant
 
+GOODBYE_S = 1
 _READ_AHEAD = 2
 
 
@@ -37,12 +38,14 @@ class Socket:
         await websocket.accept(SUBPROTOCOL if SUBPROTOCOL in websocket.scope["subprotocols"] else None)
         socket = cls(websocket)
         reader = asyncio.create_task(socket._read())
+        guard = asyncio.create_task(socket._end_with_key())
         try:
             yield socket
         except WorkerGoneError:
             await socket.close(1012)  # The server is stopping.
         finally:
             reader.cancel()
+            guard.cancel()
 
     async def __aiter__(self) -> AsyncIterator[bytes | str]:
         while (message := await self._received.get()) is not None:
@@ -80,13 +83,21 @@ class Socket:
         if protocol := self._protocol():
             protocol.limit_unsent_bytes()
 
-    async def close(self, code: int) -> None:
+    async def close(self, code: int, reason: str = "") -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await self._websocket.close(code)
+            await self._websocket.close(code, reason)
 
     def abort(self) -> None:
         if protocol := self._protocol():
             protocol.transport.abort()
+
+    async def _end_with_key(self) -> None:
+        await until_revoked(self._websocket, self._websocket.app.state.engine.keys)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(GOODBYE_S):
+                await self.close(CloseCode.POLICY_VIOLATION, "the key no longer works")
+                await asyncio.Event().wait()
+        self.abort()  # The client has not closed its end, and its stream would run on.
 
     def _note_text_keys(self) -> None:
         self._writes_text_keys = True

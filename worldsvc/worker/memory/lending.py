@@ -19,6 +19,10 @@ class Lender:
     def lent_bytes(self) -> int:
         return self._workspace.borrowed_bytes
 
+    def resize(self, lendable_bytes: int) -> None:
+        self._lendable = self._ceiling = lendable_bytes
+        self._lend()
+
     def claim(self, claimed: int) -> None:
         """Shrink the loan so that `claimed` bytes fit beside it.
 

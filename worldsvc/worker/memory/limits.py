@@ -3,32 +3,25 @@
 Linux grants memory that it does not have, and kills a process later. Under a limit, the allocation itself fails.
 """
 
-import contextlib
 import resource
-from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+from worldsvc import cgroups
+
 _USABLE_SHARE = 0.9
 _ORIGINAL = resource.getrlimit(resource.RLIMIT_DATA)
 
 
 def available_memory() -> int:
     """What the machine has free, or less if a container's limit is nearer."""
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
-        available = min(available, int((_CGROUP / "memory.max").read_text()) - int(used))
-    return available
+    within_limits = (max(limit - used, 0) for limit, used in cgroups.memory_limits())
+    return min([psutil.virtual_memory().available, *within_limits])
 
 
 def total_memory() -> int:
     """The machine's, or a container's limit if that is less."""
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        total = min(total, int((_CGROUP / "memory.max").read_text()))
-    return total
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory_limits())])
 
 
 def cap_allocations() -> None:

@@ -14,6 +14,10 @@ def find_adapters(locations: list[str], options: Mapping[str, str]) -> list[Adap
     """An adapter for each model, given the options that it knows. An option that no adapter knows is refused."""
     families: dict[str, type[Adapter]] = {point.name: point.load() for point in entry_points(group="worldsvc.adapters")}
     chosen = [_recognise(location, families) for location in locations]
+    names = [repository.name for _, repository in chosen]
+    for _, repository in chosen:
+        if repository.revision and names.count(repository.name) > 1:  # Two revisions of one model need two names.
+            repository.name += f"@{repository.revision}"
     known = sorted({name for family, _ in chosen for name in family.Options.model_fields})
     if unknown := options.keys() - known:
         models = ", ".join(repository.name for _, repository in chosen)

@@ -1,7 +1,8 @@
 """Refusing flags that would have no effect. Only defaults fall back.
 
 A server has one set of flags for all its models. Like `--option`, a flag applies to the models that support it, and the
-log names the others. A flag that no model supports stops the start.
+log names the others. A flag that no model supports stops the start. With `is_strict` False it does not, because
+it may be meant for a model that another worker has, or that has been unloaded.
 """
 
 import logging
@@ -49,7 +50,9 @@ def check_outlines(settings: Settings, names: Sequence[str], models: Sequence[Pl
     _refuse_unsupported(obstacles)
 
 
-def check_loaded(settings: Settings, networks: Mapping[str, nn.Module], device: torch.device) -> None:
+def check_loaded(
+    settings: Settings, networks: Mapping[str, nn.Module], device: torch.device, is_strict: bool = True
+) -> None:
     """Check again after loading: an adapter may have no outline, or may not load as it was told to.
 
     `networks` are by model name.
@@ -58,19 +61,21 @@ def check_loaded(settings: Settings, networks: Mapping[str, nn.Module], device: 
         name: _loading_obstacles(network, settings, device) | _structural_obstacles(network, settings)
         for name, network in networks.items()
     }
-    _refuse_unsupported(obstacles)
+    if is_strict:
+        _refuse_unsupported(obstacles)
     _warn_of(obstacles)
     if settings.asks_for_offload and settings.offload_to == "host" and device.type == "cpu":
         log.warning("--offload saves no memory on a CPU without --offload-to disk")
 
 
-def check_deferring(settings: Settings, models: Mapping[str, LoadedModel]) -> list[LoadedModel]:
+def check_deferring(settings: Settings, models: Mapping[str, LoadedModel], is_strict: bool = True) -> list[LoadedModel]:
     """Returns the models that `--decode-on` applies to."""
     if settings.decode_on is None:
         return []
     defers = {name: each.model.defers_frames for name, each in models.items()}
     obstacles = {name: {} if defers[name] else {"--decode-on": "it does not defer its frames"} for name in models}
-    _refuse_unsupported(obstacles)
+    if is_strict:
+        _refuse_unsupported(obstacles)
     _warn_of(obstacles)
     return [each for name, each in models.items() if defers[name]]
 

@@ -26,7 +26,7 @@ class SecondDevice:
     def __init__(self, device: torch.device, compiles: bool) -> None:
         self.device = device
         self._compiles = compiles
-        self._twins: list[_Decoder] = []
+        self._twins: dict[_Decoder, str] = {}  # Each with its model's name.
         self._is_in_use = False
 
     @property
@@ -42,8 +42,11 @@ class SecondDevice:
                     self._warm_up(twin, loaded)
                 except torch.OutOfMemoryError as error:
                     raise StartupError(f"--decode-on {self.device}: it has too little free memory to decode") from error
-                self._twins.append(twin)
+                self._twins[twin] = loaded.description.name
                 vars(network)["decode"] = partial(self._decode, network.decode, twin)
+
+    def remove(self, model: str) -> None:
+        self._twins = {twin: name for twin, name in self._twins.items() if name != model}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

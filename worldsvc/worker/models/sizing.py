@@ -21,13 +21,13 @@ from worldsvc.worker.parallel.splittable import sharded_layers
 
 log = logging.getLogger(__name__)
 
-_GPU_MARGIN = 384 << 20  # For the allocator's rounding, and the workspaces of cuBLAS and cuDNN.
-_SHARE_OF_HOST = 0.5  # Other programs use the host's memory too.
+GPU_MARGIN = 384 << 20  # For the allocator's rounding, and the workspaces of cuBLAS and cuDNN.
+SHARE_OF_HOST = 0.5  # Other programs use the host's memory too.
 
 
 def session_budget(free: int, is_gpu: bool) -> int:
     """What session state may take, of the bytes that weights and steps leave free."""
-    budget = free - _GPU_MARGIN if is_gpu else int(_SHARE_OF_HOST * free)
+    budget = free - GPU_MARGIN if is_gpu else int(SHARE_OF_HOST * free)
     return max(budget, 0)
 
 
@@ -175,7 +175,7 @@ class Sizing:
     @property
     def spare(self) -> int:
         """Negative if even the weights and a step do not fit."""
-        margin = _GPU_MARGIN if self.is_gpu else 0
+        margin = GPU_MARGIN if self.is_gpu else 0
         return self.memory - self.weights_while_serving - self.working - margin
 
     @property

@@ -29,7 +29,7 @@ from worldsvc.worker.models.warm_up import Needs, warm_up_all
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReadyModels:
     models: dict[str, LoadedModel]
     workspace: Workspace
@@ -42,6 +42,24 @@ class ReadyModels:
     needs: dict[str, Needs]  # By model, from the warm-up.
     unbudgeted_bytes: int  # By how much a given budget for the device is below the default.
     second_device: SecondDevice | None  # For `--decode-on`.
+    is_budget_given: bool
+
+    @property
+    def resident_bytes(self) -> int:
+        """What the models and their steps take of the device."""
+        steps = sum(each.working_bytes for each in self.needs.values())
+        working = max(steps, sum(self.planned_working.values()), self.offload.peak_bytes if self.offload else 0)
+        return self.weight_bytes + self.constant_bytes + working
+
+    def remove(self, name: str) -> None:
+        networks = self.models.pop(name).model.networks
+        del self.planned_working[name], self.needs[name]
+        if self.offload is not None:
+            self.offload.forget(networks)
+        if self.second_device is not None:
+            self.second_device.remove(name)
+        self.weight_bytes = _weight_bytes(self.models)
+        self.constant_bytes = _constant_bytes(self.models)
 
 
 def start_models(
@@ -53,18 +71,24 @@ def start_models(
     sharing: Sharing,
     split: Callable[[nn.Module], None] | None,
     serves: bool = True,
+    assigned: dict[str, int] | None = None,
 ) -> ReadyModels:
-    """`serves` is False for `worldsvc generate`, which runs one job and needs no warm-up or room for a session."""
+    """`serves` is False for `worldsvc generate`, which runs one job and needs no warm-up or room for a session.
+
+    `assigned` has the budgets, if the server has divided the device among several workers.
+    """
     names = [adapter.describe().name for adapter in adapters]
     if len(set(names)) < len(names):
         raise StartupError(f"two models have the same name: {', '.join(names)}")
-    given = given_budgets(settings, device, sharing)
+    given = assigned or given_budgets(settings, device, sharing)
+    is_strict = assigned is None
     progress.set_preface(devices.explain(device, dtype, settings.device, settings.dtype))
     sizing = _plan(adapters, device, dtype, settings, sharing).resolve_offload(given.get(str(device)))
     needs_session = serves and str(device) not in given
     flags.check_device(settings, names, device, sizing.has_fp8)
     second_device = _find_second_device(settings, device)
-    flags.check_outlines(settings, names, sizing.models)
+    if is_strict:
+        flags.check_outlines(settings, names, sizing.models)
     fitting.check_plans(sizing, device, needs_session, sharing)
 
     workspace = Workspace()
@@ -72,8 +96,8 @@ def start_models(
     with flags.forbid_fallbacks(settings, ", ".join(names)):  # Another rank may lack FP8.
         loaded = list(load_models(adapters, device, dtype, workspace, sizing.settings, offload, split))
     models = dict(zip(names, loaded, strict=True))
-    flags.check_loaded(settings, {name: each.model.networks for name, each in models.items()}, device)
-    deferring = flags.check_deferring(settings, models)
+    flags.check_loaded(settings, {name: each.model.networks for name, each in models.items()}, device, is_strict)
+    deferring = flags.check_deferring(settings, models, is_strict)
     progress.say_preface()
     if second_device is not None:
         for each in deferring:
@@ -95,13 +119,22 @@ def start_models(
         offload=offload,
         budgets=budgets,
         lendable_bytes=min(budgets[str(device)], defaults[str(device)]) if sizing.is_gpu else 0,
-        weight_bytes=sum(device_bytes([list(tensors_of(each.model.networks)) for each in loaded]).values()),
-        constant_bytes=sum(device_bytes([each.model.constants for each in loaded]).values()),
+        weight_bytes=_weight_bytes(models),
+        constant_bytes=_constant_bytes(models),
         planned_working={name: each.plan.working for name, each in zip(names, sizing.models, strict=True)},
         needs=needs,
-        unbudgeted_bytes=max(defaults[str(device)] - budgets[str(device)], 0),
+        unbudgeted_bytes=0 if assigned else max(defaults[str(device)] - budgets[str(device)], 0),
         second_device=second_device,
+        is_budget_given=str(device) in given,
     )
+
+
+def _weight_bytes(models: dict[str, LoadedModel]) -> int:
+    return sum(device_bytes([list(tensors_of(each.model.networks)) for each in models.values()]).values())
+
+
+def _constant_bytes(models: dict[str, LoadedModel]) -> int:
+    return sum(device_bytes([each.model.constants for each in models.values()]).values())
 
 
 def _find_second_device(settings: Settings, device: torch.device) -> SecondDevice | None:

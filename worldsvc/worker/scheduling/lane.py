@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from worldsvc import logs
 from worldsvc.clock import Clock, Moment
 from worldsvc.slices import Offer, Pause, Slices, Turn, Waiting
 from worldsvc.timing import Timing
@@ -41,11 +42,13 @@ class Task:
     seconds: float = 0  # The host's, in its turns so far.
     has_ended: bool = False
     batch_candidates: "set[Task] | None" = None  # The tasks that were waiting when it reached its offer.
+    request_id: str | None = field(default_factory=logs.request_id.get)
 
     def advance(self) -> None:
         self.batch_candidates = None
         try:
-            self.pause = next(self.work)
+            with logs.working_on(self.request_id):
+                self.pause = next(self.work)
         except StopIteration:
             self.end()
 

@@ -175,7 +175,7 @@ class SessionHandlers:
     def release(self, request: requests.ReleaseSession, timing: Timing) -> Slices[Done]:
         if session := self.manager.find(request.session.key, WorkerSession):
             yield from self.room.wait_for_move(session)
-            if session.tier != "disk" and not (yield from self.room.evict(session, to_host=False)):
+            if session.tier != "disk" and not (yield from self.room.evict(session, False, "it leaves this worker")):
                 raise ServiceError(Code.STORAGE, f"session {session.metadata.id!r} cannot be stored, so it cannot move")
         return Done()
 
@@ -197,6 +197,24 @@ class SessionHandlers:
         if session := self.manager.find(request.key, WorkerSession):
             session.connected = False
         return Done()
+
+    def set_budgets(self, budgets: dict[str, int]) -> Slices[None]:
+        self.store.budget = budgets["disk"]
+        self.manager.budgets.update({name: size for name, size in budgets.items() if name != "disk"})
+        yield from self.room.settle()
+
+    def set_aside(self, loaded: LoadedModel) -> None:
+        """Its model is being unloaded, so only their files remain of its sessions."""
+        error = ServiceError(Code.MODEL_MISMATCH, f"the model {loaded.description.name} has been unloaded")
+        for session in self.manager.records(WorkerSession):
+            if session.loaded is loaded:
+                self.tiers.unload(session)
+                self.manager.drop_session(session.key)
+                self.manager.add(
+                    UnusableSession(
+                        key=session.key, error=error, metadata=session.metadata, fingerprint=loaded.fingerprint
+                    )
+                )
 
     def _change(
         self, request: requests.ChangeRequest[Any], change: Change, timing: Timing, step: PendingStep | None = None
@@ -300,11 +318,15 @@ class SessionHandlers:
         try:
             loaded = model_of(self._models, *stored)
         except ServiceError as error:
-            self._add_unusable(key, error.code, error.message, metadata)
+            fingerprint = stored[0].fingerprint if error.code == Code.MODEL_MISMATCH else None
+            self._add_unusable(key, error.code, error.message, metadata, fingerprint)
             return
         metadata = metadata.model_copy(update={"model": loaded.description.name})
         self.manager.add(WorkerSession(key=key, metadata=metadata, loaded=loaded, tier="disk"))
 
-    def _add_unusable(self, key: str, code: str, problem: str, metadata: SessionMetadata | None) -> None:
+    def _add_unusable(
+        self, key: str, code: str, problem: str, metadata: SessionMetadata | None, fingerprint: str | None = None
+    ) -> None:
         log.error("%s (file %s)", problem, key)
-        self.manager.add(UnusableSession(key=key, error=ServiceError(code, problem), metadata=metadata))
+        error = ServiceError(code, problem)
+        self.manager.add(UnusableSession(key=key, error=error, metadata=metadata, fingerprint=fingerprint))

@@ -131,6 +131,7 @@ class UnusableSession(SessionRecord):
 
     error: ServiceError
     metadata: SessionMetadata | None
+    fingerprint: str | None = None  # Of the model that it needs, if that is all it lacks.
 
 
 def model_of(models: dict[str, LoadedModel], snapshot: Snapshot, changes: list[Change]) -> LoadedModel:

@@ -54,7 +54,7 @@ class Restorer:
             raise
         self._room.hand_over(key, holding)
         session.tier = "device"
-        self._tiers.moves["device"] += 1
+        self._tiers.note_move(session, "it is used again")
         if not self._persists and history is not None:
             self._files.remove(key)
         timing.enter("prepare")

@@ -1,6 +1,5 @@
 """Keeping session state within its budgets: who moves out, and who waits."""
 
-import logging
 import math
 import threading
 from collections.abc import Callable, Collection
@@ -17,8 +16,6 @@ from worldsvc.worker.memory.lending import Lender
 from worldsvc.worker.sessions.background import Background
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.tiers import Tiers
-
-log = logging.getLogger(__name__)
 
 Need = Callable[[], int]  # Bytes. It is asked again after every move, because sessions share tensors.
 MayMove = Callable[[WorkerSession], bool]
@@ -115,15 +112,27 @@ class Room:
         self._manager.end_reservation(key)
         self._background.announce_change()
 
+    def settle(self) -> Slices[None]:
+        """The device's budget may have shrunk. Move sessions out until the rest fit, waiting for busy ones."""
+        manager = self._manager
+        key = "a new budget"
+        try:
+            while manager.free(manager.device) < 0 and not (yield from self._reserve_or_release(key, lambda: 1, bool)):
+                if not manager.reservations - self._jobs:  # A job may take minutes.
+                    return
+                yield from wait_for(self._background.next_change())
+        finally:
+            self.release(key)
+
     def evict_all(self, device: str, may_move: MayMove) -> Slices[None]:
         """Move every session that is idle off a device."""
         for session in self._movable(device, may_move):
             if session in self._movable(device, may_move):  # Others have run since the list was made.
-                yield from self.evict(session, to_host=device != "cpu")
+                yield from self.evict(session, device != "cpu", f"{device} ran out of memory")
         for session in self._manager.records(WorkerSession):
             yield from self.wait_for_move(session)
 
-    def evict(self, session: WorkerSession, to_host: bool) -> Slices[bool]:
+    def evict(self, session: WorkerSession, to_host: bool, reason: str = "it was asked to") -> Slices[bool]:
         """If the host has no room it goes to disk, and if the disk has none it stays. Says whether it has gone."""
         mover = f"moving {session.key}"  # Its reservation tells others that room is on its way.
         self._manager.pin(mover)
@@ -141,8 +150,7 @@ class Room:
             if change.done():  # Else it failed at once, and two that wait for room would wake each other for ever.
                 self._background.announce_change()
         if has_moved:
-            self._tiers.moves[session.tier] += 1
-            log.debug("session %r moved to the %s", session.metadata.id, session.tier)
+            self._tiers.note_move(session, reason)
         return has_moved
 
     def wait_for_move(self, session: WorkerSession) -> Slices[None]:
@@ -229,7 +237,7 @@ class Room:
             # It claims only what they will not free, so that others can use the rest meanwhile.
             freed = sum(manager.held_by(each.key, device) for each in leaving)
             manager.reserve(key, min(max(nbytes - freed, 0), max(free, 0)), device)
-            if not (yield from self.evict(leaving[0], to_host=device != "cpu")):
+            if not (yield from self.evict(leaving[0], device != "cpu", f"the budget on {device} is full")):
                 stuck.add(leaving[0])
 
     def _movable(self, device: str, may_move: MayMove) -> list[WorkerSession]:

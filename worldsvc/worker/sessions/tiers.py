@@ -1,5 +1,6 @@
 """Moving a session's state between the device, the host and the disk. Other threads copy the bytes."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ from worldsvc.worker.sessions.flat_state import HOST, PARKED, FlatState, Home
 from worldsvc.worker.sessions.records import WorkerSession
 from worldsvc.worker.sessions.snapshots import Snapshots
 from worldsvc.worker.sessions.staging import Staging
+
+log = logging.getLogger(__name__)
 
 Divide = Callable[[Tensor, int], Tensor]  # Gives a team of ranks their parts of a tensor, and returns this rank's.
 
@@ -136,6 +139,11 @@ class Tiers:
         self._manager.drop_session(key)
         self._store.remove(key)
         self._background.announce_change()
+
+    def note_move(self, session: WorkerSession, reason: str) -> None:
+        self.moves[session.tier] += 1
+        fields = session.metadata.log_fields("moved", reason)
+        log.info("session %r moved to the %s, because %s", session.metadata.id, session.tier, reason, extra=fields)
 
     def lend_spare_room(self) -> None:
         """Call this when a session may have let go of device memory for good."""

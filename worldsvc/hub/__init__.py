@@ -1,0 +1,1 @@
+"""The Hugging Face hub: which commit of a repository is meant, and downloading its files."""
