@@ -1,7 +1,6 @@
 # PyPI's torch brings its own CUDA libraries, so the host needs only a driver and the NVIDIA container toolkit.
 FROM python:3.12-slim
-# torch.compile needs a compiler. Debian keeps only the newest build of each package, so it is not pinned.
-# hadolint ignore=DL3008
+# torch.compile needs a compiler.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home worldsvc && install -d -o worldsvc /data
 WORKDIR /source

@@ -47,6 +47,7 @@ def test_a_model_comes_and_goes_while_another_streams_and_its_session_waits(tmp_
         (whole,) = budgets(server)
         indexes = []
         stream = client.open(**PLAY).stream(fps=16)
+        stream.push(actions=MOVES)
         reader = threading.Thread(target=lambda: indexes.extend(chunk.index for chunk in stream))
         reader.start()
 
