@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 PROCESS = Path("/proc/self")
 
-# For each version: the file with the limit, and the line of memory.stat with what cannot be reclaimed.
-_MEMORY_FILES = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
+# Each file with a limit, and the line of memory.stat with what cannot be reclaimed.
+_MEMORY_FILES = {"memory.max": "anon", "memory.high": "anon", "memory.limit_in_bytes": "total_rss"}
 
 
 def memory_limits() -> Iterator[tuple[int, int]]:
@@ -53,8 +53,8 @@ def _groups(controller: str) -> Iterator[Path]:
         if controllers and controller not in controllers.split(","):  # Version 2 names none.
             continue
         for _, _, _, root, mount_point, *_, kind, _, options in mounts:
-            is_its_mount = kind == "cgroup" and controller in options.split(",") if controllers else kind == "cgroup2"
-            if is_its_mount:
+            is_version_1_mount = kind == "cgroup" and controller in options.split(",")
+            if is_version_1_mount if controllers else kind == "cgroup2":
                 own = PurePosixPath(path)
                 inner = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
                 yield from (Path(mount_point, each) for each in (inner, *inner.parents))

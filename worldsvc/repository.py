@@ -37,6 +37,7 @@ class Repository:
         self._folder = folder if folder.is_dir() and not hub_only else None
         if self._folder is None and folder.suffix == ".safetensors" and not hub_only:
             raise StartupError(f"there is no file {self.location}")
+        self.is_companion = True  # It is not a served model itself, so other models may use it too.
         self.revision: str | None = None
         if self._folder is None:
             if not is_hub_id(self.location):
@@ -111,7 +112,7 @@ class Repository:
 
     @cached_property
     def _hub(self) -> HubFiles:
-        return HubFiles(self.location, self.revision, self.is_offline)
+        return HubFiles(self.location, self.revision, self.is_offline, self.is_companion)
 
 
 def read_document(path: Path) -> Any:

@@ -12,7 +12,7 @@ import pytest
 from testkit.dreamzero import CHECKPOINT, assert_matches, observation
 from tests.support.servers import PUPPET, ROOT, Server, environment, until
 from worldsvc.client import Client
-from worldsvc.engine.workers.process import Order
+from worldsvc.engine.workers.process import WorkerConfig
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.hub.pins import Pins
 from worldsvc.ipc.messages import Pong
@@ -115,6 +115,8 @@ async def test_a_stop_that_comes_together_with_a_pong_is_not_missed(tmp_path):
         return Pong(slice_seconds=0)
 
     worker = SimpleNamespace(ranks=[SimpleNamespace(call=call)], ended=lambda: asyncio.sleep(0))
-    watching = asyncio.create_task(Replica(0, 0, Order(Settings(), tmp_path, Pins(tmp_path)), print)._watch(worker))
+    watching = asyncio.create_task(
+        Replica(0, 0, WorkerConfig(Settings(), tmp_path, Pins(tmp_path)), print)._watch(worker)
+    )
     with pytest.raises(asyncio.CancelledError):
         await watching

@@ -5,6 +5,7 @@ import shutil
 import signal
 import stat
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import constants
@@ -15,8 +16,11 @@ from tests.support.hub import FIRST_COMMIT, Hub, unreachable_hub
 from tests.support.servers import WORLDSVC, Server, environment, until, worldsvc
 from worldsvc.adapters.tabletop.adapter import TabletopAdapter
 from worldsvc.client import Client
+from worldsvc.hub import commits
+from worldsvc.hub.pins import Pins
 from worldsvc.protocol.errors import StartupError
 from worldsvc.repository import Repository
+from worldsvc.worker.models.discovery import find_adapters
 
 MODEL = "acme/table"
 SECOND_COMMIT = "1" * 40
@@ -72,6 +76,38 @@ def test_an_upload_changes_nothing_while_sessions_need_the_old_weights(hub, tmp_
         server.http.delete(f"/v1/models/{MODEL}").raise_for_status()
         server.http.post("/v1/models", json={"model": MODEL}).raise_for_status()
         assert cached_commits(hub) == [FIRST_COMMIT, SECOND_COMMIT]
+
+
+@pytest.mark.slow
+def test_a_new_revision_is_loaded_beside_the_old_and_keeps_its_name(hub):
+    newer = f"{MODEL}@{SECOND_COMMIT}"
+    with Server(MODEL, **hub.variables) as server, Client(server.url) as client:
+        upload_other_weights(hub)
+        assert server.http.post("/v1/models", json={"model": newer}).json()["id"] == newer
+        session = client.open(model=newer, **PLAY)
+        server.http.delete(f"/v1/models/{MODEL}").raise_for_status()
+        server.kill_worker()
+        assert session.step(actions=MOVES).index == 0
+
+        hub.faults[WEIGHTS] = ["stall"]
+        shutil.copytree(TabletopAdapter.built_in, hub.commits[SECOND_COMMIT] / "acme/huge")
+        with ThreadPoolExecutor() as threads:
+            loading = threads.submit(server.http.post, "/v1/models", json={"model": "acme/huge"})
+            until(lambda: not hub.faults[WEIGHTS] and list(hub.cache.rglob("*.incomplete")))
+            server.http.delete("/v1/models/acme/huge").raise_for_status()
+        assert loading.result().json()["error"]["code"] == "cancelled" and not list(hub.cache.rglob("*.incomplete"))
+
+
+def test_a_companion_has_a_pin_of_its_own_and_a_killed_download_is_cleared(in_process, tmp_path, monkeypatch):
+    pins = Pins(tmp_path / "pins")
+    monkeypatch.setattr(commits, "_pins", pins)
+    find_adapters([MODEL], {})
+    file = Repository(MODEL).file(WEIGHTS)
+    left_over = file.resolve().with_name("etag.0123abcd.incomplete")
+    left_over.touch()
+    upload_other_weights(in_process)
+    pins.remove(MODEL)
+    assert Repository(MODEL).file(WEIGHTS) == file and not left_over.exists()
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from websockets.sync.client import connect
 
 from tests.operations.play import PLAY
 from tests.support.outages import MortalServer
-from tests.support.servers import until, worldsvc
+from tests.support.servers import Server, until, worldsvc
 from worldsvc.client import Client
 
 pytestmark = pytest.mark.slow
@@ -93,3 +93,12 @@ def test_mistakes_are_named(locked, server):
     assert "already" in ask(locked, "boss", "POST", "/v1/keys", name=admin).text
     assert ask(locked, "boss", "POST", "/v1/keys", name="a b/c").json()["error"]["param"] == "name"
     assert "--admin-key" in server.http.post("/v1/keys", json={"name": "first"}).text
+
+
+def test_the_first_users_key_strands_no_session_of_an_open_server():
+    with Server("--admin-key", "boss") as server, Client(server.url) as client:
+        session = client.open(**PLAY)
+        assert ask(server, "boss", "POST", "/v1/keys", name="first").json()["error"]["code"] == "in_use"
+        session.close()
+        assert ask(server, "boss", "POST", "/v1/keys", name="first").is_success
+        assert server.http.get("/v1/models").status_code == 401

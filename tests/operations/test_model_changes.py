@@ -51,15 +51,20 @@ def test_a_model_comes_and_goes_while_another_streams_and_its_session_waits(tmp_
         reader = threading.Thread(target=lambda: indexes.extend(chunk.index for chunk in stream))
         reader.start()
 
+        def goes_on():
+            seen = len(indexes)
+            return until(lambda: len(indexes) > seen + 1)
+
         loaded = worldsvc("load", BALLAST, "--option", "blocks=2", "--port", server.port)
         assert (loaded.stdout, names(server)) == ("loaded ballast\n", ["tabletop", "ballast"])
-        assert len(budgets(server)) == 2 and 0.9 * whole < sum(budgets(server)) <= whole
+        assert goes_on() and len(budgets(server)) == 2 and 0.9 * whole < sum(budgets(server)) <= whole
         session = client.open(model="ballast")
         assert [count(session), count(session)] == [1, 2]
         assert server.http.post("/v1/videos/sync", json={"model": "ballast", "prompt": "1"}).is_success
 
         assert "1 sessions wait" in worldsvc("unload", "ballast", "--port", server.port).stdout
         assert (names(server), budgets(server)) == (["tabletop"], [whole])
+        assert goes_on()
         with pytest.raises(ServiceError, match="waits on disk until the model ballast is loaded again"):
             count(session)
         with Client(server.url) as other:
@@ -70,12 +75,12 @@ def test_a_model_comes_and_goes_while_another_streams_and_its_session_waits(tmp_
         assert server.session(session.id)["tier"] == "unusable"
         unload(server, "ballast").raise_for_status()
         load(server, BALLAST, blocks=2).raise_for_status()
-        assert count(session) == 3
+        assert count(session) == 3 and goes_on()
         assert [folder.name for folder in tmp_path.glob("workers/*")] == ["3"]
 
         stream.stop()
         reader.join()
-        assert len(indexes) > 8 and indexes == list(range(len(indexes)))
+        assert indexes == list(range(len(indexes)))
         assert server.stats()["workers"][0]["restarts"] == 0
 
 
@@ -129,17 +134,31 @@ def test_idle_sessions_make_room_and_an_import_finds_its_model(tmp_path):
             idle = [client.open().id for _ in range(14)]
         until(lambda: not any(each["connections"] for each in server.stats()["sessions"]))
         load(server, "tabletop").raise_for_status()
-        for worker in server.stats()["workers"]:
-            assert worker["devices"]["cpu"]["session_state"] <= worker["devices"]["cpu"]["budget"] < 56 * MIB
+        first = server.stats()["workers"][0]["devices"]["cpu"]
+        assert first["session_state"] <= first["budget"] < 56 * MIB and sum(budgets(server)) <= 64 * MIB
         with Client(server.url) as client:
             assert {count(client.attach(each)) for each in idle} == {1}
             client.open(model="tabletop", **PLAY).export(tmp_path / "world")
             assert client.import_session(tmp_path / "world", "copy").model == "tabletop"
 
-        job = server.http.post("/v1/videos", json={"model": "tabletop", "prompt": "red", "num_frames": 1001}).json()
-        assert unload(server, "tabletop").json()["error"]["code"] == "in_use"
-        server.http.delete(f"/v1/videos/{job['id']}").raise_for_status()
-        assert unload(server, "tabletop").is_success
+        request = {"model": "tabletop", "prompt": "red", "num_frames": 41}
+        jobs = [server.http.post("/v1/videos", json=request).json()["id"] for _ in range(2)]
+        unload(server, "tabletop").raise_for_status()
+        assert [server.http.get(f"/v1/videos/{job}").json()["status"] for job in jobs] == ["completed"] * 2
+
+
+@pytest.mark.slow
+def test_waiting_sessions_count_on_the_disk_and_get_their_budget_back():
+    with Server("--memory-budget", "disk=100MiB") as server, Client(server.url) as client:
+        load(server, BALLAST, blocks=20).raise_for_status()
+        sessions = [client.open(model="ballast") for _ in range(2)]
+        sessions.append(sessions[0].fork())
+        unload(server, "ballast").raise_for_status()
+        assert server.stats()["disk"]["session_state"] > 20 * MIB and server.stats()["disk"]["budget"] == 100 * MIB
+        load(server, BALLAST, blocks=20).raise_for_status()
+        assert [count(each) for each in sessions] == [1, 1, 1]
+        server.kill_worker()
+        until(lambda: server.http.get("/readyz").status_code == 503)
 
 
 @pytest.mark.slow

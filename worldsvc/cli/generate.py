@@ -15,7 +15,7 @@ from worldsvc.engine.jobs.rendering import Rendering
 from worldsvc.engine.loras import ServerLoras
 from worldsvc.engine.performance import PerformanceLog
 from worldsvc.engine.workers.launching import LocalLauncher
-from worldsvc.engine.workers.process import Order, WorkerProcess
+from worldsvc.engine.workers.process import WorkerConfig, WorkerProcess
 from worldsvc.hub.pins import Pins
 from worldsvc.media import audio
 from worldsvc.media.encoding import load_codecs
@@ -73,9 +73,9 @@ async def _render(
 ) -> list[Path]:
     log = PerformanceLog(settings.perf_log)
     links = await LocalLauncher(settings).launch(0)
-    order = Order(settings, folder, Pins(folder / "pins"), serves=False)
-    async with WorkerProcess.starting(links, order.pins) as worker:
-        await worker.load(order)
+    config = WorkerConfig(settings, folder, Pins(folder / "pins"), serves=False)
+    async with WorkerProcess.starting(links, config.pins) as worker:
+        await worker.load(config)
     try:
         request = _request(worker.info.models[0], fields, images, form)
         request = await _with_loras(request, worker, settings)

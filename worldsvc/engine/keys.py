@@ -87,10 +87,10 @@ class Keyring:
         new = old.model_copy(update={"digest": _digest(secret.encode())})
         expires_at = time.time() + grace_seconds
         earlier = self._secrets_of(name)
-        fading = [
+        in_grace = [
             key.model_copy(update={"expires_at": min(key.expires_at or expires_at, expires_at)}) for key in earlier
         ]
-        self._replace(earlier, [new, *(fading if grace_seconds else ())], f"key {name!r} was rotated")
+        self._replace(earlier, [new, *(in_grace if grace_seconds else ())], f"key {name!r} was rotated")
         return new, secret
 
     def revoke(self, name: str) -> None:

@@ -17,9 +17,10 @@ log = logging.getLogger(__name__)
 def performance_record(
     name: str, tag: str, measurements: Measurements, total_ms: float, frames: int, transport_dtype: str | None
 ) -> dict[str, Any]:
-    """`name` stands in for a request that has no id. `transport_dtype` is that in which the frames left the worker."""
+    """`name` is the job's or the step's. `transport_dtype` is that in which the frames left the worker."""
     return {
         "request_id": request_id.get() or name,
+        "name": name,
         "tag": tag,
         "timestamp": datetime.now(UTC).isoformat(),
         "total_duration_ms": total_ms,

@@ -17,7 +17,7 @@ from worldsvc.protocol.errors import Code, ServiceError, bad_input, brief
 from worldsvc.settings import Settings
 from worldsvc.storage.journal import journal_path
 from worldsvc.storage.state_folder import delete
-from worldsvc.storage.worker_folders import clear_folder
+from worldsvc.storage.worker_folders import clear_folder, stored_bytes
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class Placement:
     def __init__(self, settings: Settings, folder: Path, registry: Registry, time_budget: TimeBudget) -> None:
         self._settings = settings
         self._folder = folder
+        self._retired: set[Replica] = set()  # Sessions wait in their folders.
         self._registry = registry
         self._time_budget = time_budget
         self.pool = Pool(settings, folder, self._on_worker_change)
@@ -112,15 +113,20 @@ class Placement:
         """End its worker for good. The files of sessions that wait in its folder stay."""
         if replica in self.pool.replicas:
             self.pool.replicas.remove(replica)
+        self._retired.add(replica)
         await self.pool.stop(replica)
         await self.clear_if_unused(replica)
 
+    async def retired_bytes(self, slot: int | None = None) -> int:
+        """Of the sessions that wait in the folders of retired replicas, which no worker counts."""
+        folders = [replica.folder for replica in self._retired if slot in (None, replica.slot)]
+        return sum([await asyncio.to_thread(stored_bytes, folder) for folder in folders])
+
     async def clear_if_unused(self, replica: Replica) -> None:
         """A retired replica has no worker to clear away the tensors of sessions that have left."""
-        is_used = replica in self.pool.replicas or any(
-            each.stored_in is replica for each in self._registry.tombstones.values()
-        )
-        if not is_used:
+        is_used = any(each.stored_in is replica for each in self._registry.tombstones.values())
+        if replica in self._retired and not is_used:
+            self._retired.remove(replica)
             await asyncio.to_thread(clear_folder, self._folder, replica.number)
 
     async def _move_off(self, replica: Replica, session: Session) -> None:

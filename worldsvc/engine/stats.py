@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from worldsvc.engine.engine import Engine
@@ -16,6 +15,7 @@ from worldsvc.engine.workers.replica import Replica
 from worldsvc.ipc.messages import GetStats, WorkerStats
 from worldsvc.metadata import SessionMetadata
 from worldsvc.protocol.errors import ServiceError
+from worldsvc.storage.worker_folders import stored_bytes
 
 _ANSWER_WITHIN_S = 3
 _BY_DEVICE = ("nbytes", "exclusive_nbytes", "shared_nbytes")
@@ -54,6 +54,8 @@ class StatsCollector:
         reports = await asyncio.gather(*map(self._report, replicas))
         self._last = {replica: report for replica, report in self._last.items() if replica in pool.replicas}
         stats = _join(self._engine, self._jobs, replicas, reports)
+        if waiting := await self._engine.placement.retired_bytes():
+            stats["disk"].update(session_state=waiting, budget=waiting)  # No worker's budget has these.
         self._engine.metrics.count_workers_events(stats["workers"])
         return stats
 
@@ -68,9 +70,9 @@ class StatsCollector:
         """A silent process still holds its memory. A dead one has left only its files."""
         settings = self._engine.settings
         folder = replica.folder if settings.persist else replica.folder / "spilled"
-        stored_bytes = await asyncio.to_thread(_stored_bytes, folder)
+        on_disk = await asyncio.to_thread(stored_bytes, folder)
         last = self._last.get(replica, _Report({}))
-        disk = {"budget": 0} | last.disk | {"session_state": stored_bytes}
+        disk = {"budget": 0} | last.disk | {"session_state": on_disk}
         status = _describe_replica(replica, is_stale=True)
         pid = None if replica.worker is None else replica.worker.pid
         if pid is not None and pid == last.worker.get("pid"):
@@ -144,15 +146,6 @@ async def _ask(replica: Replica, worker: WorkerProcess) -> _Report:
     names = _device_names(worker, leader)
     described = _describe_replica(replica, is_stale=False) | _describe_worker(worker, leader, followers, names)
     return _Report(described, _rename_devices(leader.sessions, names), leader.disk)
-
-
-def _stored_bytes(folder: Path) -> int:
-    """Of the sessions' files in a worker's folder."""
-    total = 0
-    for file in [*folder.glob("sessions/**/*"), *folder.glob("tensors/**/*")]:
-        with contextlib.suppress(OSError):  # A worker that is starting may have cleared it away.
-            total += file.stat().st_size if file.is_file() else 0
-    return total
 
 
 def _describe_replica(replica: Replica, is_stale: bool) -> dict[str, Any]:

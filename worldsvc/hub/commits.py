@@ -18,9 +18,11 @@ def use_pins(pins: Pins) -> None:
     _pins = pins
 
 
-def commit_of(hub_id: str, revision: str | None, is_offline: bool) -> str | None:
+def commit_of(hub_id: str, revision: str | None, is_offline: bool, is_companion: bool) -> str | None:
     """None if the hub cannot be asked, and the cache does not know."""
     location = hub_id if revision is None else f"{hub_id}@{revision}"
+    if is_companion:  # Its pin must stay, even if the same repository is served, and then unloaded.
+        location += "@~companion"
     if _pins is not None and (pinned := _pins.find(location)):
         return pinned
     revision = revision or "main"

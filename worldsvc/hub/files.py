@@ -26,7 +26,8 @@ def is_hub_id(location: str) -> bool:
         validate_repo_id(hub_id)
     except errors.HFValidationError:
         return False
-    return "/" in hub_id and not (at and {"", ".."} & set(revision.split("/")))
+    has_bad_revision = bool(at) and any(part in ("", "..") for part in revision.split("/"))
+    return "/" in hub_id and not has_bad_revision
 
 
 def is_out_of_reach(hub_id: str) -> bool:
@@ -39,7 +40,8 @@ def is_out_of_reach(hub_id: str) -> bool:
 
 
 class HubFiles:
-    def __init__(self, hub_id: str, revision: str | None, is_offline: bool) -> None:
+    def __init__(self, hub_id: str, revision: str | None, is_offline: bool, is_companion: bool) -> None:
+        self._is_companion = is_companion
         self._id = hub_id
         self._revision = revision
         self._is_offline = is_offline
@@ -47,7 +49,7 @@ class HubFiles:
     @cached_property
     def commit(self) -> str | None:
         cache.remove_partial_files(self._id)
-        return commit_of(self._id, self._revision, self._is_offline) or self._revision
+        return commit_of(self._id, self._revision, self._is_offline, self._is_companion) or self._revision
 
     def listing(self) -> list[str]:
         asking = partial(huggingface_hub.model_info, self._id, revision=self.commit)

@@ -23,7 +23,8 @@ def ask_hub(request: Callable[[], T], hub_id: str, wanted: str) -> T:
             return request()
         except Exception as error:  # Those of the hub's HTTP library, which varies by version.
             # When the hub fails, its library looks in the cache, and then reports only that the file is not there.
-            cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+            hides_cause = isinstance(error, errors.LocalEntryNotFoundError)
+            cause = error.__cause__ if hides_cause and error.__cause__ else error
             problem = _describe(cause, hub_id, wanted)
             pause = next(pauses, None)
             if pause is None or not _may_pass(cause):

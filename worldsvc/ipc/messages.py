@@ -116,6 +116,7 @@ class Start(Request[WorkerInfo]):
     workers_on_host: int
     serves: bool  # Else it makes one job and ends.
     pins: str  # The folder.
+    taken_names: list[str]  # Of models that other workers have, or that this one's forerunner had.
     budgets: dict[str, int] | None  # The server sets them once models have come or gone on this device.
 
 
@@ -134,6 +135,7 @@ class Measure(Request[Footprint]):
     settings: dict[str, Any]
     device: str
     pins: str
+    taken_names: list[str]
     room: int
 
 

@@ -19,6 +19,7 @@ _STATUS: dict[str, int] = {
     Code.UNKNOWN_KEY: 404,
     Code.NOT_READY: 404,
     Code.IN_USE: 409,
+    Code.CANCELLED: 409,
     Code.SESSION_EXISTS: 409,
     Code.MODEL_MISMATCH: 409,
     Code.SESSION_EXPIRED: 410,

@@ -36,6 +36,15 @@ def has_sessions(root: Path) -> bool:
     return any(root.glob("sessions/*.journal")) or any(root.glob("workers/*/sessions/*.journal"))
 
 
+def stored_bytes(folder: Path) -> int:
+    """Of the sessions' files in a worker's folder."""
+    total = 0
+    for file in [*folder.glob("sessions/**/*"), *folder.glob("tensors/**/*")]:
+        with contextlib.suppress(OSError):  # A worker that is starting may have cleared it away.
+            total += file.stat().st_size if file.is_file() else 0
+    return total
+
+
 def clear_folder(root: Path, replica: int) -> None:
     """Of a worker that has gone for good, and whose sessions have too. The first one's holds the server's files too."""
     folders = [folder_of(root, replica)] if replica else [root / name for name in ("sessions", "tensors", "spilled")]

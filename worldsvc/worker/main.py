@@ -187,7 +187,7 @@ class WorkerMain:
         dtype = devices.choose_dtype(settings.dtype, device)
         devices.prepare(device, dtype)
         self._device = device
-        adapters = find_adapters(settings.models, settings.option)
+        adapters = find_adapters(settings.models, settings.option, start.taken_names)
         self._channel.send(call, Described([adapter.describe() for adapter in adapters]))
         split = _join_group(settings, start, device)
         try:

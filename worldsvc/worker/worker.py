@@ -231,7 +231,7 @@ class Worker:
         return self.info()
 
     def _unload(self, name: str) -> None:
-        self.sessions.set_aside(self.models[name])
+        self.sessions.suspend_sessions_of(self.models[name])
         self._ready.remove(name)
         gc.unfreeze()  # Its modules refer to each other, and were frozen with all else that loading left.
         gc.collect()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from worldsvc.engine.registry import Registry
@@ -13,7 +14,7 @@ Budgets: TypeAlias = dict[str, int]  # By device, and for the disk.
 
 
 class SlotBudgets:
-    """All that the first worker of a slot had, before any model came or went."""
+    """What the workers of a slot may share. It is taken from the first one, before any model comes or goes."""
 
     def __init__(self, first: WorkerInfo) -> None:
         self.device = first.device
@@ -30,27 +31,36 @@ class SlotBudgets:
         return self._budgets | {self.device: min(room, self._budgets[self.device]) if self._is_given else room}
 
 
-def divide(total: Budgets, floors: Mapping[Replica, Budgets]) -> dict[Replica, Budgets]:
-    """Each gets what it needs, and an equal part of the rest. If there is too little, all give up the same share."""
-    shares: dict[Replica, Budgets] = {replica: {} for replica in floors}
+@dataclass(frozen=True)
+class Demand:
+    minimum: Budgets
+    size: int  # Of its models and one session. A large model's sessions and jobs need more than a small one's.
+
+
+def divide(total: Budgets, demands: Mapping[Replica, Demand]) -> dict[Replica, Budgets]:
+    """Each gets its minimum, and a part of the rest by its size. If there is too little, all give up the same share."""
+    sizes = {replica: max(demand.size, 1) for replica, demand in demands.items()}
+    shares: dict[Replica, Budgets] = {replica: {} for replica in demands}
     for tier, nbytes in total.items():
-        needed = sum(floor.get(tier, 0) for floor in floors.values())
-        for replica, floor in floors.items():
-            own = floor.get(tier, 0)
-            shares[replica][tier] = (
-                own + (nbytes - needed) // len(floors) if needed <= nbytes else own * nbytes // needed
-            )
+        minimums = {replica: demand.minimum.get(tier, 0) for replica, demand in demands.items()}
+        needed = sum(minimums.values())
+        for replica, minimum in minimums.items():
+            if needed <= nbytes:
+                shares[replica][tier] = minimum + (nbytes - needed) * sizes[replica] // sum(sizes.values())
+            else:
+                shares[replica][tier] = minimum * nbytes // needed
     return shares
 
 
-async def floor_of(replica: Replica, registry: Registry) -> Budgets:
-    """On the device: its connected sessions at their peak, and at least one session. Elsewhere: what it holds."""
+async def demand_of(replica: Replica, registry: Registry) -> Demand:
+    """It needs room for its connected sessions, and for one at least. Off the device, it needs what it holds."""
     info = replica.info
-    floor = {}
+    minimum = {}
     if replica.worker is not None:
         with contextlib.suppress(ServiceError):
             stats = await replica.worker.call(GetStats())
-            floor = {tier: each["session_state"] for tier, each in (stats.devices | {"disk": stats.disk}).items()}
+            minimum = {tier: each["session_state"] for tier, each in (stats.devices | {"disk": stats.disk}).items()}
     connected = sum(info.session_bytes[each.model.name] for each in registry.on(replica) if each.users)
     one_session = max(info.session_bytes[model.name] for model in replica.models)
-    return floor | {info.device: min(max(connected, one_session), info.budget)}
+    minimum[info.device] = min(max(connected, one_session), info.budget)
+    return Demand(minimum, info.footprint + one_session)

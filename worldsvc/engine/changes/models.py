@@ -7,7 +7,7 @@ import asyncio
 import logging
 from functools import partial
 
-from worldsvc.engine.changes.budgets import Budgets, SlotBudgets, divide, floor_of
+from worldsvc.engine.changes.budgets import Budgets, Demand, SlotBudgets, demand_of, divide
 from worldsvc.engine.changes.waiting import WaitingSessions
 from worldsvc.engine.engine import Engine
 from worldsvc.engine.jobs.queue import JobQueue
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelChanges:
-    """One at a time."""
+    """It makes one change at a time."""
 
     def __init__(self, engine: Engine, jobs: JobQueue) -> None:
         self._engine = engine
@@ -30,6 +30,9 @@ class ModelChanges:
         self._jobs = jobs
         self._waiting = WaitingSessions(engine)
         self._changing = asyncio.Lock()
+        self._loading: tuple[str, asyncio.Future[list[None]]] | None = (
+            None  # Its location, and the start of its workers.
+        )
         self._slots: dict[int, SlotBudgets] = {}
 
     async def load(self, location: str, options: dict[str, str]) -> Description:
@@ -40,7 +43,7 @@ class ModelChanges:
             pinned_before = set(self._pool.pins.locations())
             newcomers = [self._pool.new_replica(slot, location, options) for slot in self._slots]
             try:
-                await self._start(newcomers)
+                await self._start(location, newcomers)
             except BaseException:
                 await asyncio.gather(*map(self._engine.placement.retire, newcomers))
                 await asyncio.gather(*(replica.set_budgets(each) for replica, each in budgets_before.items()))
@@ -48,23 +51,28 @@ class ModelChanges:
                     self._pool.pins.remove(pin)
                 raise
             self._pool.replicas += newcomers
-            await self._divide_again()
             (model,) = newcomers[0].models
             resumed = await self._waiting.resume(model, newcomers)
+            await self._divide_again()
             self._pool.offer(model)
             log.info("loaded %s; %d stored sessions go on", model.name, resumed, extra={"model": model.name})
             return model
 
     async def unload(self, name: str) -> int:
-        """Returns how many sessions wait for it on disk."""
+        """Returns how many sessions wait for it on disk. Given the location of a load in progress, it cancels that."""
+        if self._loading is not None and name == self._loading[0] and not self._pool.has(name):
+            self._loading[1].cancel()
+            async with self._changing:
+                return 0
         async with self._changing:
             await self._begin()
             model = await self._engine.model(name)
             replicas = [replica for replica in self._pool.replicas if replica.serves(name)]
             self._check_can_unload(model, replicas)
             location = replicas[0].location_of(name)
+            await self._jobs.drain(name)
             self._pool.withdraw(model)
-            waiting = await self._waiting.put_aside(model)
+            waiting = await self._waiting.suspend(model)
             for replica in replicas:
                 if len(replica.models) == 1:
                     await self._engine.placement.retire(replica)
@@ -82,44 +90,53 @@ class ModelChanges:
         await self._engine.loras.started.wait()
         self._slots = self._slots or {replica.slot: SlotBudgets(replica.info) for replica in self._pool.replicas}
 
-    async def _start(self, newcomers: list[Replica]) -> None:
+    async def _start(self, location: str, newcomers: list[Replica]) -> None:
         starts = [asyncio.create_task(self._pool.start(each, partial(self._make_room, each))) for each in newcomers]
+        starting = asyncio.gather(*starts)
+        self._loading = location, starting
         try:
-            await asyncio.gather(*starts)
+            await asyncio.wait([starting])
+            starting.result()
+        except asyncio.CancelledError as error:
+            if not starting.done():  # This task was cancelled, and not the load.
+                raise
+            raise ServiceError(Code.CANCELLED, f"the load of {location} was cancelled") from error
         except StartupError as error:
             raise bad_input("model", str(error)) from error
         finally:
+            self._loading = None
             for start in starts:
                 start.cancel()
 
     async def _make_room(self, newcomer: Replica, worker: WorkerProcess) -> None:
-        """Before its worker reads any weights."""
+        """Plan the new model, and take its share from the slot's other workers, before it reads any weights."""
         slot = self._slots[newcomer.slot]
-        floors = await self._floors(newcomer.slot)
-        footprints = sum(replica.info.footprint for replica in floors)
-        needed = sum(floor[slot.device] for floor in floors.values())
-        planned = await worker.measure(newcomer.order, slot.room(footprints) - needed)
+        demands = await self._demands(newcomer.slot)
+        footprints = sum(replica.info.footprint for replica in demands)
+        needed = sum(demand.minimum[slot.device] for demand in demands.values())
+        planned = await worker.measure(newcomer.config, slot.room(footprints) - needed)
         if self._pool.has(planned.name):
             raise StartupError(f"a model named {planned.name} is loaded already; unload it first")
-        footprints += planned.footprint
-        total = slot.total(footprints)
-        if slot.room(footprints) < 0 or total[slot.device] < needed + planned.session_bytes:
-            raise _no_room(planned, slot.device, slot.room(footprints - planned.footprint) - needed)
+        total = slot.total(footprints + planned.footprint)
+        if slot.room(footprints) < planned.footprint or total[slot.device] < needed + planned.session_bytes:
+            raise _no_room(planned, slot.device, slot.total(footprints)[slot.device] - needed)
         newcomer.use_offload(planned.offload)
-        await _assign(divide(total, floors | {newcomer: {slot.device: planned.session_bytes}}))
+        demands[newcomer] = Demand({slot.device: planned.session_bytes}, planned.footprint + planned.session_bytes)
+        await _assign(divide(total, demands))
 
     async def _divide_again(self) -> None:
         for number, slot in self._slots.items():
-            floors = await self._floors(number)
-            await _assign(divide(slot.total(sum(replica.info.footprint for replica in floors)), floors))
+            demands = await self._demands(number)
+            total = slot.total(sum(replica.info.footprint for replica in demands))
+            total["disk"] = max(total["disk"] - await self._engine.placement.retired_bytes(number), 0)
+            await _assign(divide(total, demands))
 
-    async def _floors(self, slot: int) -> dict[Replica, Budgets]:
-        return {each: await floor_of(each, self._engine.registry) for each in self._pool.replicas if each.slot == slot}
+    async def _demands(self, slot: int) -> dict[Replica, Demand]:
+        replicas = [replica for replica in self._pool.replicas if replica.slot == slot]
+        return {replica: await demand_of(replica, self._engine.registry) for replica in replicas}
 
     def _check_can_unload(self, model: Description, replicas: list[Replica]) -> None:
         settings = self._engine.settings
-        if jobs := self._jobs.count_unfinished(model.name):
-            raise ServiceError(Code.IN_USE, f"{model.name} has {jobs} unfinished jobs; wait for them, or delete them")
         if not settings.persist and self._engine.registry.of_model(model.name):
             raise ServiceError(
                 Code.IN_USE, f"with --no-persist, the sessions of {model.name} would be lost; close them"

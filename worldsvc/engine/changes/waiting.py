@@ -19,17 +19,18 @@ class WaitingSessions:
         self._engine = engine
         self._registry = engine.registry
 
-    async def put_aside(self, model: Description) -> int:
-        """Each of its sessions, between two steps. Returns how many wait."""
+    async def suspend(self, model: Description) -> int:
+        """Move each of its sessions to disk, between two steps. Returns how many wait."""
         waiting = 0
         while sessions := self._registry.of_model(model.name):  # They may fork meanwhile, so it looks again.
             for session in sessions:
                 async with session.turn:
-                    waiting += await self._put_aside(session)
+                    if session.model.name == model.name:  # An import learns its model only as it ends.
+                        waiting += await self._suspend(session)
         return waiting
 
     async def resume(self, model: Description, replicas: list[Replica]) -> int:
-        """Those that were made with these weights, under any name. Returns how many go on."""
+        """Give it the stored sessions that were made with its weights, under any name. Returns how many go on."""
         fingerprint = replicas[0].info.fingerprints[model.name]
         keys = [key for key, each in self._registry.tombstones.items() if each.fingerprint == fingerprint]
         resumed = 0
@@ -37,7 +38,7 @@ class WaitingSessions:
             resumed += await self._resume(key, model, replicas[resumed % len(replicas)])
         return resumed
 
-    async def _put_aside(self, session: Session) -> bool:
+    async def _suspend(self, session: Session) -> bool:
         replica = session.replica
         if replica is None or session.ended or session.metadata.transient or not self._engine.settings.persist:
             await self._engine.close(session, "ended, because its model was unloaded")

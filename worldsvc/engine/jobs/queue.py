@@ -51,14 +51,25 @@ class JobQueue:
         self._changed = Signal()
         self._running: dict[str, _Run] = {}
         self._arriving: dict[str, Job] = {}  # They have their place in the queue, and are still being stored.
+        self._draining: str | None = None
         self._turns = itertools.count()
         self._last_turn: dict[str, int] = {}  # By owner.
 
     def unfinished(self) -> list[Job]:
         return [job for job in self.jobs.values() if not job.finished]
 
-    def count_unfinished(self, model: str) -> int:
-        return sum(job.request.model == model for job in [*self.unfinished(), *self._arriving.values()])
+    async def drain(self, model: str) -> None:
+        """Refuse new jobs for a model, and wait for those that it has, for as long as a worker can run them."""
+        pool = self._engine.pool
+
+        def has_jobs() -> bool:
+            return any(job.request.model == model for job in [*self.unfinished(), *self._arriving.values()])
+
+        self._draining = model
+        try:
+            await pool.until(lambda: not has_jobs() or not pool.available(model))
+        finally:
+            self._draining = None
 
     def find(self, owner: str, job_id: str, kind: str = "video") -> Job:
         job = self.jobs.get(job_id)
@@ -80,6 +91,8 @@ class JobQueue:
     async def submit(self, owner: str, request: JobRequest, images: Sequence[bytes], transient: bool) -> Job:
         """Returns once the job would survive a power cut."""
         self.check_room(owner)
+        if request.model == self._draining:
+            raise ServiceError(Code.UNKNOWN_MODEL, f"the model {request.model} is being unloaded", "model")
         job_id = f"{request.kind}_{time.time_ns():016x}{secrets.token_hex(8)}"  # Ids sort by time.
         job = Job(id=job_id, owner=owner, request=request, created_at=time.time(), transient=transient)
         job.request_id = request_id.get()
@@ -90,8 +103,8 @@ class JobQueue:
             raise ServiceError(Code.STORAGE, f"the job cannot be stored: {error.strerror}") from error
         finally:
             del self._arriving[job.id]
+            self._engine.pool.announce()
         self.jobs[job.id] = job
-        self._engine.pool.announce()
         return job
 
     async def keep(self, job: Job) -> None:
@@ -107,6 +120,7 @@ class JobQueue:
             run.task.cancel()
             await asyncio.wait([run.task])
         self._changed.announce()
+        self._engine.pool.announce()
         await self._files.remove(job)
 
     async def wait(self, job: Job) -> None:

@@ -6,11 +6,12 @@ import contextvars
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from worldsvc.engine.conditions import Signal
 from worldsvc.engine.workers.launching import Launcher, LocalLauncher
-from worldsvc.engine.workers.process import Order, WorkerGoneError, WorkerProcess
+from worldsvc.engine.workers.process import WorkerConfig, WorkerGoneError, WorkerProcess
 from worldsvc.engine.workers.replica import Replica
 from worldsvc.hub.pins import Pins
 from worldsvc.ipc.messages import Described, Interim
@@ -42,7 +43,8 @@ class Pool:
 
     @property
     def ready(self) -> bool:
-        return self.is_started and any(replica.ready for replica in self.replicas)
+        """Whether each model has a worker that answers."""
+        return self.is_started and all(any(each.ready for each in self._serving(model.name)) for model in self.models)
 
     def has(self, model: str) -> bool:
         return any(each.name == model for each in self.models)
@@ -116,18 +118,22 @@ class Pool:
         """For one model, beside those that are on the slot. It is not yet among `replicas`."""
         decode_on = "stream" if self._settings.decode_on == "stream" else None  # A second device is the first worker's.
         changes = {"models": [location], "option": options, "decode_on": decode_on, "lora": []}
-        return self._new_replica(self._settings.model_copy(update=changes), slot)
+        replica = self._new_replica(self._settings.model_copy(update=changes), slot)
+        replica.config = replace(replica.config, taken_names=[model.name for model in self.models])
+        return replica
 
     async def start(self, replica: Replica, before_load: Callable[[WorkerProcess], Awaitable[None]]) -> None:
         """Returns once its first worker is ready, or raises why it is not."""
         replica.before_first_load = before_load
         task = self._run(replica, is_required=True)
         await self.until(lambda: replica.starts or task.done())
+        if task.cancelled():
+            raise WorkerGoneError
         if task.done():
-            raise (None if task.cancelled() else task.exception()) or WorkerGoneError
+            task.result()
 
     async def stop(self, replica: Replica) -> None:
-        """For good."""
+        """End its worker, and start no other."""
         if task := self._running.get(replica):
             if not task.cancelling():
                 task.cancel()
@@ -147,8 +153,8 @@ class Pool:
 
     def _new_replica(self, settings: Settings, slot: int | None = None) -> Replica:
         number = next(self._numbers)
-        order = Order(settings, folder_of(self._folder, number), self.pins)
-        return Replica(number, number if slot is None else slot, order, self._on_worker_change)
+        config = WorkerConfig(settings, folder_of(self._folder, number), self.pins)
+        return Replica(number, number if slot is None else slot, config, self._on_worker_change)
 
     def _add(self, is_required: bool) -> None:
         replica = self._new_replica(self._settings)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeAlias, cast
 
@@ -45,7 +45,7 @@ class WorkerGoneError(ServiceError):
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerConfig:
     """What a worker is to load, and where it keeps its files."""
 
     settings: Settings
@@ -53,6 +53,7 @@ class Order:
     pins: Pins
     serves: bool = True
     budgets: dict[str, int] | None = None
+    taken_names: list[str] = field(default_factory=list)  # A model with one of these adds its revision to its name.
 
     @property
     def public_settings(self) -> dict[str, Any]:
@@ -131,24 +132,28 @@ class WorkerProcess:
     async def stop(self) -> None:
         await _stop(self.ranks)
 
-    async def measure(self, order: Order, room: int) -> Footprint:
-        return await self._ask_at_start(Measure(order.public_settings, self.link.device, str(order.pins.folder), room))
+    async def measure(self, config: WorkerConfig, room: int) -> Footprint:
+        pins = str(config.pins.folder)
+        return await self._ask_at_start(
+            Measure(config.public_settings, self.link.device, pins, config.taken_names, room)
+        )
 
-    async def load(self, order: Order, hear: OnInterim | None = None) -> None:
-        rendezvous = order.folder / f"rendezvous-{secrets.token_hex(8)}"
+    async def load(self, config: WorkerConfig, hear: OnInterim | None = None) -> None:
+        rendezvous = config.folder / f"rendezvous-{secrets.token_hex(8)}"
         loading = []
         for number, rank in enumerate(self.ranks):
             start = Start(
-                settings=order.public_settings,
-                folder=str(order.folder),
+                settings=config.public_settings,
+                folder=str(config.folder),
                 rank=number,
                 devices=[each.link.device for each in self.ranks],
                 rendezvous=str(rendezvous),
                 workers_on_device=rank.link.sharing.device,
                 workers_on_host=rank.link.sharing.host,
-                serves=order.serves,
-                pins=str(order.pins.folder),
-                budgets=order.budgets,
+                serves=config.serves,
+                pins=str(config.pins.folder),
+                budgets=config.budgets,
+                taken_names=config.taken_names,
             )
             loading.append(asyncio.create_task(rank._load(start, hear)))
         try:

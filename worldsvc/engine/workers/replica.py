@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from worldsvc.engine.workers.launching import Launcher
-from worldsvc.engine.workers.process import OnInterim, Order, WorkerGoneError, WorkerProcess
+from worldsvc.engine.workers.process import OnInterim, WorkerConfig, WorkerGoneError, WorkerProcess
 from worldsvc.ipc.messages import Ping, SetBudgets, SyncJournals, UnloadModel, WorkerInfo
 from worldsvc.protocol.description import Description
 from worldsvc.protocol.errors import ServiceError, StartupError, one_line
@@ -30,12 +30,12 @@ class Replica:
 
     info: WorkerInfo  # Of its latest worker, once one has started.
 
-    def __init__(self, number: int, slot: int, order: Order, on_change: Callable[["Replica"], None]) -> None:
+    def __init__(self, number: int, slot: int, config: WorkerConfig, on_change: Callable[["Replica"], None]) -> None:
         self.number = number
         self.slot = slot
-        self.order = order
-        self.folder = order.folder
-        self.models: list[Description] = []  # In the order of `order.settings.models`, once a worker has started.
+        self.config = config
+        self.folder = config.folder
+        self.models: list[Description] = []  # In the order of `config.settings.models`, once a worker has started.
         self._on_change = on_change
         self.before_first_load: Callable[[WorkerProcess], Awaitable[None]] | None = None
         self.on_news: OnInterim | None = None  # From a worker that is loading.
@@ -57,22 +57,23 @@ class Replica:
         return any(each.name == model for each in self.models)
 
     def location_of(self, model: str) -> str:
-        return self.order.settings.models[[each.name for each in self.models].index(model)]
+        return self.config.settings.models[[each.name for each in self.models].index(model)]
 
     def use_offload(self, mode: str) -> None:
         self._change_settings(offload=mode)
 
     async def set_budgets(self, budgets: dict[str, int]) -> None:
-        self.order = replace(self.order, budgets=budgets)
+        self.config = replace(self.config, budgets=budgets)
         await self._update_worker()
 
     async def unload(self, model: str) -> None:
-        """One of several. Its later workers start without it, and without the options that only it knew."""
-        settings = self.order.settings
+        """Unload one of several models. Later workers start without it, and without the options that only it knew."""
+        settings = self.config.settings
         kept = [pair for pair in zip(self.models, settings.models, strict=True) if pair[0].name != model]
         self.models = [description for description, _ in kept]
         known = {name for each in self.models for name in self.info.options[each.name]}
         options = {name: value for name, value in settings.option.items() if name in known}
+        self.config = replace(self.config, taken_names=[*self.config.taken_names, model.partition("@")[0]])
         self._change_settings(models=[location for _, location in kept], option=options)
         await self._update_worker()
 
@@ -93,12 +94,12 @@ class Replica:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             links = await launcher.launch(self.slot)
-            async with WorkerProcess.starting(links, self.order.pins) as worker:
+            async with WorkerProcess.starting(links, self.config.pins) as worker:
                 if self.before_first_load is not None and not self.starts:
                     await self.before_first_load(worker)
-                await worker.load(self.order, self.on_news)
+                await worker.load(self.config, self.on_news)
                 self.models = self.models or worker.info.models
-                await self._catch_up(worker)
+                await self._apply_config(worker)
                 return worker
         except (StartupError, ServiceError):
             raise
@@ -106,21 +107,21 @@ class Replica:
             raise StartupError(f"worker {self.number} cannot be started: {one_line(error)}") from error
 
     def _change_settings(self, **changes: object) -> None:
-        self.order = replace(self.order, settings=self.order.settings.model_copy(update=changes))
+        self.config = replace(self.config, settings=self.config.settings.model_copy(update=changes))
 
     async def _update_worker(self) -> None:
         if (worker := self.worker) is not None:
-            with contextlib.suppress(WorkerGoneError):  # The next one starts as the order says.
-                await self._catch_up(worker)
+            with contextlib.suppress(WorkerGoneError):  # The next one starts as the config says.
+                await self._apply_config(worker)
             self.info = worker.info
 
-    async def _catch_up(self, worker: WorkerProcess) -> None:
-        """With what has changed since it was told what to load."""
+    async def _apply_config(self, worker: WorkerProcess) -> None:
+        """Tell a running worker what has changed since it was told what to load."""
         for model in worker.info.models:
             if not self.serves(model.name):
                 worker.info = await worker.call(UnloadModel(model.name))
-        if self.order.budgets is not None:
-            worker.info = await worker.call(SetBudgets(self.order.budgets))
+        if self.config.budgets is not None:
+            worker.info = await worker.call(SetBudgets(self.config.budgets))
 
     async def _supervise(self, worker: WorkerProcess) -> None:
         self.current = worker
@@ -144,7 +145,7 @@ class Replica:
 
     async def _watch(self, worker: WorkerProcess) -> str:
         """Returns what went wrong. A listening thread answers even in the middle of a slice."""
-        limit = self.order.settings.hang_timeout
+        limit = self.config.settings.hang_timeout
         try:
             while True:
                 self._pinged_at = time.monotonic()

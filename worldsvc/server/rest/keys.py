@@ -32,6 +32,10 @@ async def create_key(request: Request) -> Response:
     """Add a key. Only this answer has its secret."""
     keys = _keyring(request)
     asked = parse_input(NewKey, await read_fields(request))
+    sessions = request.app.state.engine.registry.stored()
+    if asked.role == "user" and not keys.are_required and (sessions or request.app.state.jobs.unfinished()):
+        problem = "the first user's key closes this open server, and its sessions and jobs would then belong to no key"
+        raise ServiceError(Code.IN_USE, f"{problem}; export or close them first")
     return _with_secret(*keys.add(asked.name, asked.role))
 
 

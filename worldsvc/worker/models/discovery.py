@@ -1,6 +1,6 @@
 """Finding each model's adapter, among those of the `worldsvc.adapters` entry-point group."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -10,11 +10,11 @@ from worldsvc.repository import MARKERS, Repository
 from worldsvc.sdk.adapter import Adapter
 
 
-def find_adapters(locations: list[str], options: Mapping[str, str]) -> list[Adapter]:
+def find_adapters(locations: list[str], options: Mapping[str, str], taken_names: Iterable[str] = ()) -> list[Adapter]:
     """An adapter for each model, given the options that it knows. An option that no adapter knows is refused."""
     families: dict[str, type[Adapter]] = {point.name: point.load() for point in entry_points(group="worldsvc.adapters")}
     chosen = [_recognise(location, families) for location in locations]
-    names = [repository.name for _, repository in chosen]
+    names = [*(repository.name for _, repository in chosen), *set(taken_names)]
     for _, repository in chosen:
         if repository.revision and names.count(repository.name) > 1:  # Two revisions of one model need two names.
             repository.name += f"@{repository.revision}"
@@ -35,6 +35,7 @@ def _recognise(location: str, families: dict[str, type[Adapter]]) -> tuple[type[
         return families[location], Repository(folder, name=location)
     try:
         repository = Repository(location)
+        repository.is_companion = False
         return _family_of(repository, families), repository
     except StartupError as error:
         known = [name for name, family in families.items() if family.built_in]

@@ -22,7 +22,7 @@ def measure(request: Measure) -> Footprint:
     settings = Settings.model_validate(request.settings)
     device = devices.choose_device(request.device)
     dtype = devices.choose_dtype(settings.dtype, device)
-    (adapter,) = find_adapters(settings.models, settings.option)
+    (adapter,) = find_adapters(settings.models, settings.option, request.taken_names)
     sizing = Sizing(
         models=[PlannedModel.from_adapter(adapter, dtype)],
         memory=request.room - devices.CUDA_CONTEXT_BYTES,

@@ -203,7 +203,7 @@ class SessionHandlers:
         self.manager.budgets.update({name: size for name, size in budgets.items() if name != "disk"})
         yield from self.room.settle()
 
-    def set_aside(self, loaded: LoadedModel) -> None:
+    def suspend_sessions_of(self, loaded: LoadedModel) -> None:
         """Its model is being unloaded, so only their files remain of its sessions."""
         error = ServiceError(Code.MODEL_MISMATCH, f"the model {loaded.description.name} has been unloaded")
         for session in self.manager.records(WorkerSession):

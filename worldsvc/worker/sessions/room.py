@@ -90,11 +90,12 @@ class Room:
 
         def need() -> int:
             live = [each for each in manager.records(WorkerSession) if each.is_live]
-            return nbytes + sum(max(each.peak_bytes - manager.held_by(each.key, device), 0) for each in live)
+            own = min(nbytes, manager.budgets[device])  # The budget may shrink while it waits.
+            return own + sum(max(each.peak_bytes - manager.held_by(each.key, device), 0) for each in live)
 
         while not (yield from self._reserve_or_release(key, need, lambda each: not each.is_live)):
             yield from wait_for(_after(_JOB_LOOKS_EVERY_S))
-        manager.reserve(key, nbytes)
+        manager.reserve(key, min(nbytes, manager.budgets[device]))
         self._jobs.add(key)
 
     def reserve_if_free(self, key: str, nbytes: int) -> bool:
@@ -113,12 +114,12 @@ class Room:
         self._background.announce_change()
 
     def settle(self) -> Slices[None]:
-        """The device's budget may have shrunk. Move sessions out until the rest fit, waiting for busy ones."""
+        """The device's budget may have shrunk. Move sessions out until the rest fit, waiting for steps and jobs."""
         manager = self._manager
         key = "a new budget"
         try:
             while manager.free(manager.device) < 0 and not (yield from self._reserve_or_release(key, lambda: 1, bool)):
-                if not manager.reservations - self._jobs:  # A job may take minutes.
+                if not manager.reservations:
                     return
                 yield from wait_for(self._background.next_change())
         finally:
