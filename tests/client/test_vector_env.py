@@ -106,7 +106,8 @@ def test_after_a_step_that_failed_for_one_all_need_a_reset(client):
 def test_starts_that_do_not_fit_in_one_message_leave_in_several(server, client):
     start = np.zeros((2160, 3840, 3), np.uint8)
     assert 3 * start.nbytes > client._client._connection.hello["limits"]["message_bytes"]
-    RemoteVectorEnv(client, start, 3).reset()
+    env = RemoteVectorEnv(client, start, 3)  # Collecting it would close its sessions.
+    env.reset()
     assert len(server.stats()["sessions"]) == 3
 
 

@@ -158,6 +158,15 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(in_process):
         Repository(f"{MODEL}@../x")
 
 
+@pytest.mark.parametrize("status", [403, 503])
+def test_a_cached_model_needs_no_answer_from_the_hub(in_process, status):
+    file = Repository(MODEL).file(WEIGHTS)
+    Repository(MODEL).file("config.json")
+    for name in ("config.json", "model_index.json"):
+        in_process.faults[name] = [status] * 200
+    assert Repository(MODEL).file(WEIGHTS) == file and Repository(MODEL).find("model_index.json") is None
+
+
 @pytest.mark.parametrize("faults", [[503] * 8, [429], ["cut"] * 7])
 def test_what_may_pass_is_tried_again(in_process, faults):
     in_process.faults[WEIGHTS] = list(faults)

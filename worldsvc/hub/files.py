@@ -3,11 +3,12 @@
 import contextlib
 import sys
 from functools import cached_property, partial
+from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from worldsvc import privacy
@@ -31,12 +32,14 @@ def is_hub_id(location: str) -> bool:
 
 
 def is_out_of_reach(hub_id: str) -> bool:
-    """A hub that is failing counts too, if the cache may have the model."""
+    """A hub that fails or refuses counts too, if the cache may have the model."""
     try:
-        answer = huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=_TIMEOUT_S)
+        answer = huggingface_hub.get_session().head(
+            huggingface_hub.hf_hub_url(hub_id, "config.json"), headers=build_hf_headers(), timeout=_TIMEOUT_S
+        )
     except Exception:  # Those of its HTTP library, which varies by version.
         return True
-    return answer.is_server_error and cache.has_snapshot(hub_id)
+    return answer.is_error and answer.status_code != HTTPStatus.NOT_FOUND and cache.has_snapshot(hub_id)
 
 
 class HubFiles:
@@ -56,6 +59,8 @@ class HubFiles:
         return [each.rfilename for each in ask_hub(asking, self._id, "the list of files").siblings or ()]
 
     def cached(self, name: str) -> Path | None:
+        if not cache.has_snapshot(self._id):  # Then the commit does not matter, and a plan needs no hub.
+            return None
         cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self.commit)
         return Path(cached) if isinstance(cached, str) else None
 
