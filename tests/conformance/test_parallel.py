@@ -113,7 +113,7 @@ def test_each_mode_of_our_core_gives_the_same_results(modes, folder, alone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("modes", ["guidance", "ring", long("guidance+ulysses")])
+@pytest.mark.parametrize("modes", ["guidance", long("ring"), long("guidance+ulysses")])
 def test_sessions_spill_and_outlive_a_dead_rank(modes):
     flags = [*split(modes), "--option", "history=streaming", "--memory-budget", "cpu=4MiB"]
     with Server(CHECKPOINT, *flags) as server, server.robot() as robot:

@@ -12,7 +12,7 @@ from worldsvc.client import Client
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("was_asked_before", [False, True])
+@pytest.mark.parametrize("was_asked_before", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_dead_workers_bytes_on_disk_are_still_counted(tmp_path, was_asked_before):
     model = shutil.copytree(TabletopAdapter.built_in, tmp_path / "model")
     with Server(model, "--state-dir", tmp_path / "state", cold=True) as server, Client(server.url) as client:

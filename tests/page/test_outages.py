@@ -76,7 +76,7 @@ def test_a_reload_another_tab_and_another_window(page, server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("button", ["Play", "Fork"])
+@pytest.mark.parametrize("button", ["Play", pytest.param("Fork", marks=pytest.mark.long)])
 def test_a_reload_before_the_reply_finds_the_new_world(browser, server, button):
     with slow_link(server.url, round_trip=1) as url, visit(browser, urlsplit(url)) as page:
         expect(page.locator("#play-state")).to_have_text("Press Play to begin.")

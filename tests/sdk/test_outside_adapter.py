@@ -33,7 +33,7 @@ def run_contract(folder, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["causal_wan", "ripples"])
+@pytest.mark.parametrize("example", [pytest.param("causal_wan", marks=pytest.mark.long), "ripples"])
 def test_the_example_keeps_the_contract(example, tmp_path):
     result = run_contract(install(example, tmp_path))
     assert result.returncode == 0, result.stdout

@@ -125,7 +125,7 @@ def test_rewinding_repeats_the_past_and_a_mark_is_counted(server, client):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("clients", [25, 500])
+@pytest.mark.parametrize("clients", [25, pytest.param(500, marks=pytest.mark.long)])
 def test_clients_that_vanish_leave_nothing_behind(tmp_path, clients):
     def footprint():
         processes = psutil.Process(server.process.pid), psutil.Process(server.stats()["workers"][0]["pid"])
