@@ -58,8 +58,7 @@ class Keyring:
 
     def valid(self) -> list[Key]:
         given = [key for key in self._given.values() if key.digest not in self._changes.retired]
-        stored = [key for key in self._changes.keys if key.expires_at is None or key.expires_at > time.time()]
-        return given + stored
+        return given + self._stored()
 
     def current(self) -> list[Key]:
         """One for each name."""
@@ -99,6 +98,9 @@ class Keyring:
             raise ServiceError(Code.IN_USE, f"{brief(name)} is the last admin key; rotate it, or add another first")
         self._replace(self._secrets_of(name), [], f"key {name!r} was revoked")
 
+    def _stored(self) -> list[Key]:
+        return [key for key in self._changes.keys if key.expires_at is None or key.expires_at > time.time()]
+
     def _find(self, name: str) -> Key:
         for key in self.current():
             if key.name == name:
@@ -109,7 +111,7 @@ class Keyring:
         return [key for key in self.valid() if key.name == name]
 
     def _replace(self, old: list[Key], new: list[Key], event: str) -> None:
-        kept = [key for key in self.valid() if key in self._changes.keys and key not in old]
+        kept = [key for key in self._stored() if key not in old]
         if len(kept) + len(new) > _MAX_KEYS:
             raise bad_input("name", f"a server has at most {_MAX_KEYS} keys")
         changes = _Changes(

@@ -124,8 +124,8 @@ class Placement:
 
     async def clear_if_unused(self, replica: Replica) -> None:
         """A retired replica has no worker to clear away the tensors of sessions that have left."""
-        is_used = any(each.stored_in is replica for each in self._registry.tombstones.values())
-        if replica in self._retired and not is_used:
+        tombstones = self._registry.tombstones.values()
+        if replica in self._retired and not any(each.stored_in is replica for each in tombstones):
             self._retired.remove(replica)
             await asyncio.to_thread(clear_folder, self._folder, replica.number)
 

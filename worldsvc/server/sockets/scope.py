@@ -78,9 +78,8 @@ class TokenScope(Scope):
     async def reserve(self, session_ids: Iterable[str]) -> AsyncIterator[None]:
         prefix = self._grant.id_prefix
         most = self._grant.max_sessions
-        async with _creation_locks.setdefault(
-            prefix, asyncio.Lock()
-        ):  # Else two requests could each take the last place.
+        # Without the lock, two requests could each take the last place.
+        async with _creation_locks.setdefault(prefix, asyncio.Lock()):
             held = {session_id for session_id in self.usable_ids() if session_id.startswith(prefix)}
             if len(held.union(session_ids)) > most:
                 problem = f"this token may have {most} sessions of its own, and has {len(held)}"
