@@ -7,6 +7,8 @@ from pathlib import Path
 from filelock import FileLock
 from huggingface_hub import constants
 
+from worldsvc import privacy
+
 
 def cached_commit(hub_id: str, revision: str) -> str | None:
     """What a branch or a tag stands for when the hub cannot be asked."""
@@ -18,7 +20,7 @@ def cached_commit(hub_id: str, revision: str) -> str | None:
 def set_cached_commit(hub_id: str, revision: str, commit: str) -> None:
     file = _folder(hub_id) / "refs" / revision
     draft = file.with_name(f"{file.name}.{secrets.token_hex(4)}.tmp")
-    with contextlib.suppress(OSError):  # The cache may be read-only.
+    with contextlib.suppress(OSError), privacy.users_own_umask():  # The cache may be read-only.
         file.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(commit)
         draft.replace(file)

@@ -3,7 +3,6 @@
 import huggingface_hub
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from worldsvc import privacy
 from worldsvc.hub import cache
 from worldsvc.hub.pins import Pins
 from worldsvc.hub.requests import ask_hub
@@ -34,8 +33,7 @@ def keep_for_offline_use() -> None:
     """Call it when all files are there. Until then, an offline start goes on using the last commit that was whole."""
     while _resolved:
         (hub_id, revision), commit = _resolved.popitem()
-        with privacy.users_own_umask():
-            cache.set_cached_commit(hub_id, revision, commit)
+        cache.set_cached_commit(hub_id, revision, commit)
 
 
 def _resolve(hub_id: str, revision: str) -> str | None:
@@ -51,6 +49,5 @@ def _resolve(hub_id: str, revision: str) -> str | None:
     if commit is not None and commit != revision:
         _resolved[hub_id, revision] = commit
         if cache.cached_commit(hub_id, revision) is None:
-            with privacy.users_own_umask():
-                cache.set_cached_commit(hub_id, revision, commit)
+            cache.set_cached_commit(hub_id, revision, commit)
     return commit

@@ -30,9 +30,8 @@ class ModelChanges:
         self._jobs = jobs
         self._waiting = WaitingSessions(engine)
         self._changing = asyncio.Lock()
-        self._loading: tuple[str, asyncio.Future[list[None]]] | None = (
-            None  # Its location, and the start of its workers.
-        )
+        # The location of a load in progress, and the start of its workers.
+        self._loading: tuple[str, asyncio.Future[list[None]]] | None = None
         self._slots: dict[int, SlotBudgets] = {}
 
     async def load(self, location: str, options: dict[str, str]) -> Description:
